@@ -1,0 +1,4 @@
+"""T5-family models for AllenNLP, with an explicit `attention_head_size`."""
+
+# ruff: noqa: F401, I001 (these imports register classes, and the repairs must come first)
+from allennlp_t5heads import compat

@@ -1,0 +1,1 @@
+"""The attention base class and its variants."""

@@ -1,0 +1,1 @@
+"""Search, and the packed weights that make it fast."""

@@ -1,0 +1,1 @@
+"""The encoder-decoder: layers, positions and the `T5Module` subclasses."""

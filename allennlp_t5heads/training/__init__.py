@@ -1,0 +1,1 @@
+"""Losses, the optimiser, checkpoints of a run and their averaging."""
