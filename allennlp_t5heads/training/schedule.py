@@ -1,0 +1,53 @@
+"""A learning-rate schedule that one config can use for a hundred pairs or a hundred million."""
+
+import logging
+from typing import List, Optional
+
+import torch
+from allennlp.training.learning_rate_schedulers import LearningRateScheduler
+
+logger = logging.getLogger(__name__)
+
+
+@LearningRateScheduler.register("t5heads_linear")
+class LinearSchedule(LearningRateScheduler):
+    """Warm up for `warmup_steps`, or a tenth of the run if that is less, then fall linearly.
+
+    A lazy loader does not tell the length of the run. The rate then stays at its peak.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        num_epochs: int,
+        num_steps_per_epoch: Optional[int] = None,
+        warmup_steps: int = 1000,
+    ) -> None:
+        super().__init__(optimizer)
+        self.steps = 0
+        self.total_steps = num_epochs * num_steps_per_epoch if num_steps_per_epoch else None
+        if self.total_steps:
+            warmup_steps = min(warmup_steps, self.total_steps // 10)
+        else:
+            logger.warning(
+                "The loader does not know its length, so the learning rate rises for %d steps and "
+                "then stays constant. Set data_loader.batches_per_epoch to have it decay.",
+                warmup_steps,
+            )
+        self.warmup_steps = max(warmup_steps, 1)
+
+    def get_values(self) -> List[float]:
+        share = min(self.steps / self.warmup_steps, 1.0)
+        if self.total_steps and self.steps > self.warmup_steps:
+            # Batching by token count may give a few more steps than announced. None is wasted.
+            steps_left = max(self.total_steps - self.steps, 0) + 1
+            share = steps_left / (self.total_steps - self.warmup_steps + 1)
+        return [share * peak for peak in self.base_values]
+
+    def step(self, metric: Optional[float] = None) -> None:
+        """The end of an epoch changes nothing."""
+
+    def step_batch(self, batch_num_total: Optional[int] = None) -> None:
+        self.steps = self.steps + 1 if batch_num_total is None else batch_num_total
+        for group, rate in zip(self.optimizer.param_groups, self.get_values()):
+            group["lr"] = rate
