@@ -2,3 +2,4 @@
 
 # ruff: noqa: F401, I001 (these imports register classes, and the repairs must come first)
 from allennlp_t5heads import compat
+from allennlp_t5heads.training import checkpointer, schedule

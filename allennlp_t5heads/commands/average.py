@@ -1,0 +1,29 @@
+"""Average a run's checkpoints into one archive."""
+
+import argparse
+
+from allennlp_t5heads.commands import options
+from allennlp_t5heads.training.averaging import average_run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN", help="the folder that `allennlp train -s` wrote")
+    parser.add_argument("archive", metavar="ARCHIVE", help="the archive to write")
+    mode = parser.add_mutually_exclusive_group(required=True)
+    mode.add_argument("--last", type=options.positive, metavar="K", help="the newest K checkpoints")
+    mode.add_argument(
+        "--from-best",
+        type=options.positive,
+        metavar="K",
+        help="the checkpoint of lowest validation perplexity, and up to K - 1 after it",
+    )
+    options.add_force(parser)
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    count = args.last or args.from_best
+    files = average_run(args.folder, args.archive, count, bool(args.from_best), args.force)
+    names = [file.name for file in files]
+    report = {"archive": args.archive, "checkpoints": names}
+    options.print_report(args, report, f"Wrote {args.archive}, the mean of {', '.join(names)}.")

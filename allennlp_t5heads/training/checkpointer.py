@@ -1,0 +1,206 @@
+"""Checkpoints that survive a kill at any moment, and resume a run exactly."""
+
+import logging
+import os
+import random
+import shutil
+import time
+import zipfile
+from pathlib import Path
+from typing import Any, Dict, List, Optional, Tuple, Union
+
+import torch
+import torch.distributed as dist
+from allennlp.common.file_utils import hardlink_or_copy
+from allennlp.common.util import is_distributed
+from allennlp.training import Checkpointer, GradientDescentTrainer
+from allennlp.training.trainer import TrainerCheckpoint
+
+from allennlp_t5heads.compat.serialization import load_tensors
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import new_file
+from allennlp_t5heads.training.averaging import first_not_finite
+from allennlp_t5heads.training.run_folder import WEIGHTS, Point, RunFolder
+
+logger = logging.getLogger(__name__)
+
+TRAINING_STATE = "training_state"
+# Two, because one process may have finished a save that another was killed in.
+RESUMABLE_CHECKPOINTS = 2
+
+
+@Checkpointer.register("t5heads")
+class AtomicCheckpointer(Checkpointer):
+    """Saves after every epoch and at the given intervals, under AllenNLP's file names.
+
+    It keeps the weights of the newest `keep_most_recent_by_count` checkpoints (None: of all), and
+    of `keep_from_best` checkpoints starting with the one of lowest validation perplexity.
+    """
+
+    def __init__(
+        self,
+        serialization_dir: Union[str, os.PathLike],
+        save_every_num_seconds: Optional[float] = None,
+        save_every_num_batches: Optional[int] = None,
+        keep_most_recent_by_count: Optional[int] = 5,
+        keep_from_best: int = 5,
+    ) -> None:
+        super().__init__(
+            serialization_dir,
+            save_every_num_seconds=save_every_num_seconds,
+            save_every_num_batches=save_every_num_batches,
+            keep_most_recent_by_count=keep_most_recent_by_count,
+        )
+        self._keep_from_best = keep_from_best
+        self._random_state = f"random_state_w{self._rank}"  # each process draws its own dropout
+        self._latest: Optional[Point] = None
+        self._order_at_start = self._order_after_batch = random.getstate()
+
+    @property
+    def _run(self) -> RunFolder:
+        return RunFolder(
+            self._serialization_dir, f"_w{self._rank}" if self.state_is_sharded else ""
+        )
+
+    def maybe_save_checkpoint(
+        self, trainer: Any, num_epochs_completed: int, num_batches_in_epoch_completed: int
+    ) -> bool:
+        # A recovered trainer finds its place by drawing all past batches again, but it does not
+        # validate again. So whatever validation drew from the shuffling generator is given back.
+        if num_batches_in_epoch_completed:
+            self._order_after_batch = random.getstate()
+        else:
+            random.setstate(self._order_after_batch)
+        return super().maybe_save_checkpoint(
+            trainer, num_epochs_completed, num_batches_in_epoch_completed
+        )
+
+    def save_checkpoint(self, trainer: Any) -> None:
+        point = Point(trainer._epochs_completed, trainer._batches_in_epoch_completed)
+        files: Dict[str, Any] = {self._random_state: self._generator_states(trainer.cuda_device)}
+        checkpoint = trainer.get_checkpoint_state()  # None where another process saves the model
+        if checkpoint is not None:
+            _refuse_weights_that_are_not_finite(checkpoint.model_state)
+            files[TRAINING_STATE] = {**checkpoint.trainer_state, **_unfinished_business(trainer)}
+            files[WEIGHTS] = checkpoint.model_state  # last: its arrival completes the checkpoint
+        for kind, state in files.items():
+            _save(state, self._run.path(point, kind))
+        self._note_latest(point)
+        self._prune(point, list(files))
+
+    def find_latest_checkpoint(self) -> Optional[Tuple[str, str]]:
+        point = self._latest or max(self._whole_checkpoints(), default=None)
+        if point is None:
+            return None
+        return str(self._run.path(point)), str(self._run.path(point, TRAINING_STATE))
+
+    def load_checkpoint(self) -> Optional[TrainerCheckpoint]:
+        """The trainer calls this as it starts, whether or not there is anything to recover."""
+        self._order_at_start = random.getstate()
+        for leftover in self._run.folder.glob(".partial-*"):  # what a killed new_file leaves
+            shutil.rmtree(leftover, ignore_errors=True)
+        point = self._newest_that_all_processes_have()
+        if point is None:
+            if self._run.points():
+                logger.warning("No checkpoint is whole, so training starts from the beginning.")
+            return None
+
+        logger.info("Recovering from %s", self._run.path(point))
+        state = load_tensors(self._run.path(point, TRAINING_STATE))
+        weights = load_tensors(self._run.path(point))
+        self._restore_generators(load_tensors(self._run.path(point, self._random_state)))
+        self._note_latest(point)
+        self._finish_business(point, state)
+        return TrainerCheckpoint(weights, state)
+
+    def _note_latest(self, point: Point) -> None:
+        self._latest = point
+        self._last_save_time = time.time()
+        self._last_save_num_epochs_completed = point.epochs
+        self._last_save_num_batches_in_epoch_completed = point.batches
+
+    def _prune(self, point: Point, kinds: List[str]) -> None:
+        run, count = self._run, self._keep_most_recent_by_count
+        for kind in kinds:
+            # Files past `point` are left from before a recovery, and must not displace these.
+            points = [p for p in run.points(kind) if p <= point]
+            old = points[:-RESUMABLE_CHECKPOINTS]
+            if kind != WEIGHTS:
+                for stale in old:
+                    run.path(stale, kind).unlink()
+            elif count is not None:
+                best = run.best()
+                wanted = points[::-1][:count]
+                wanted += run.starting_at(best, self._keep_from_best) if best else []
+                for stale in sorted(set(old) - set(wanted)):
+                    run.delete_weights(stale)
+
+    def _whole_checkpoints(self) -> List[Point]:
+        run, kinds = self._run, (WEIGHTS, TRAINING_STATE, self._random_state)
+        # torch writes zip files, whose index comes last: this also rejects a copy that broke off.
+        return [p for p in run.points() if all(zipfile.is_zipfile(run.path(p, k)) for k in kinds)]
+
+    def _newest_that_all_processes_have(self) -> Optional[Point]:
+        everyones = [self._whole_checkpoints()]
+        if is_distributed():
+            everyones *= dist.get_world_size()
+            dist.all_gather_object(everyones, everyones[0])
+        return max(set.intersection(*map(set, everyones)), default=None)
+
+    def _finish_business(self, point: Point, state: Dict[str, Any]) -> None:
+        """Do what the trainer does between saving a checkpoint and starting the next epoch."""
+        best = self._run.folder / f"best{self._run.suffix}.th"
+        if state["becomes_best"]:
+            with new_file(best, force=True) as temporary:
+                hardlink_or_copy(self._run.path(point), temporary)
+        # The recorded name lags one epoch behind, and is wrong if the folder has moved.
+        state["best_model_filename"] = str(best) if best.exists() else None
+        state["epochs_completed"] += state["epochs_cancelled"]
+
+    def _generator_states(self, device: torch.device) -> Dict[str, Any]:
+        on_gpu = device.type == "cuda"
+        return {
+            "order_at_start": self._order_at_start,
+            "order_after_batch": self._order_after_batch,
+            "cpu": torch.get_rng_state(),
+            "cuda": {str(device): torch.cuda.get_rng_state(device)} if on_gpu else {},
+        }
+
+    def _restore_generators(self, states: Dict[str, Any]) -> None:
+        self._order_at_start = states["order_at_start"]
+        self._order_after_batch = states["order_after_batch"]
+        random.setstate(self._order_at_start)
+        torch.set_rng_state(states["cpu"])
+        for device, state in states["cuda"].items():
+            torch.cuda.set_rng_state(state, device)
+
+
+def _unfinished_business(trainer: GradientDescentTrainer) -> Dict[str, Any]:
+    """What the trainer will do straight after this save, which a kill would make it forget."""
+    tracker = trainer._metric_tracker
+    epoch_ended = trainer._batches_in_epoch_completed == 0
+    is_best = epoch_ended and trainer._should_validate_this_epoch and tracker.is_best_so_far()
+    epochs_left = trainer._num_epochs - trainer._epochs_completed
+    return {
+        # With a moving average, best.th holds other weights than the checkpoint.
+        "becomes_best": is_best and trainer._moving_average is None,
+        "epochs_cancelled": epochs_left if tracker.should_stop_early() else 0,
+    }
+
+
+def _refuse_weights_that_are_not_finite(weights: Dict[str, torch.Tensor]) -> None:
+    spoiled = first_not_finite(weights)
+    if spoiled:
+        raise InputError(
+            f"Training diverged: {spoiled} is no longer finite. It was not saved, and earlier "
+            "checkpoints are untouched. Lower trainer.optimizer.lr, set trainer.grad_norm, and "
+            "leave trainer.use_amp off, because T5 overflows in float16."
+        )
+
+
+def _save(state: Any, path: Path) -> None:
+    with new_file(path, force=True) as temporary, temporary.open("wb") as file:
+        torch.save(state, file)
+        # Older checkpoints are about to be deleted, so this one must outlast a power cut.
+        file.flush()
+        os.fsync(file.fileno())
