@@ -1,9 +1,10 @@
 """Loads allennlp_t5heads as soon as a program imports AllenNLP, and does nothing before.
 
 allennlp_t5heads.pth runs `install()` whenever Python starts, so this file imports only what
-the interpreter has loaded already. ALLENNLP_T5HEADS_AUTOLOAD=0 turns it off.
+is built in or loaded already. ALLENNLP_T5HEADS_AUTOLOAD=0 turns it off.
 """
 
+import gc
 import os
 import sys
 
@@ -19,7 +20,8 @@ class AllenNLPWatcher:
 
     @classmethod
     def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name != "allennlp":
+        # The plugin imports parts of allennlp-models, so it must load before any is half imported.
+        if name not in ("allennlp", "allennlp_models"):
             return None
         from importlib.machinery import PathFinder
 
@@ -44,8 +46,25 @@ class PluginLoader:
     def exec_module(self, module: "ModuleType") -> None:
         assert module.__spec__ is not None
         module.__spec__.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        __import__("allennlp_t5heads")
+        with CollectorPaused():
+            self._loader.exec_module(module)
+            __import__("allennlp_t5heads")
+
+
+class CollectorPaused:
+    """For AllenNLP's imports, which make a million objects that live until exit.
+
+    Searching them for garbage, again and again and at exit, takes a third of a short command.
+    """
+
+    def __enter__(self) -> None:
+        self._was_enabled = gc.isenabled()
+        gc.disable()
+
+    def __exit__(self, *error: object) -> None:
+        gc.freeze()
+        if self._was_enabled:
+            gc.enable()
 
 
 def install() -> None:

@@ -6,25 +6,29 @@ from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
 BOTH_STACKS = [
+    "huggingface-hub",
     "ijson",
     "matplotlib",
+    "more-itertools",
+    "protobuf",
+    "regex",
     "rouge-score",
     "sacrebleu>=2.0",
     "safetensors",
     "sentencepiece",
     "setuptools<81",  # allennlp-models imports py-rouge, which needs pkg_resources
+    "tokenizers",
     "tqdm",
 ]
 
 # AllenNLP brings torch 1.12 and transformers 4.20, which were built against numpy 1.
-CLASSIC_STACK = ["allennlp==2.10.1", "allennlp-models==2.10.1", "numpy<2"]
+CLASSIC_STACK = ["allennlp==2.10.1", "allennlp-models==2.10.1", "transformers>=4.20", "numpy<2"]
 
 # AllenNLP's pins cannot be met here, so it is installed with --no-deps and we list what it imports.
 CURRENT_STACK = [
     "torch>=2.4",
     "torchvision",
     "transformers>=5,<6",
-    "huggingface-hub",
     "base58",
     "cached-path",
     "conllu",
@@ -35,9 +39,7 @@ CURRENT_STACK = [
     "h5py",
     "jsonnet",
     "lmdb",
-    "more-itertools",
     "nltk",
-    "protobuf",
     "py-rouge",
     "pytest",
     "sacremoses",

@@ -1,25 +1,16 @@
 """Lends AllenNLP the names that it imports and that newer libraries no longer have."""
 
-from contextlib import contextmanager
+import inspect
+from functools import wraps
 from importlib import import_module
-from typing import Any, Iterator, NoReturn
+from typing import Any, NoReturn
+from unittest import mock
 
 import huggingface_hub
+import torch
 import transformers
 
 from allennlp_t5heads.compat.adamw import AdamW
-
-
-@contextmanager
-def _lent(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Set attributes for a while only, so that other code sees the library as it is."""
-    for name, value in attributes.items():
-        setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            delattr(owner, name)
 
 
 def _refuse_push(*args: Any, **kwargs: Any) -> NoReturn:
@@ -31,14 +22,33 @@ def _refuse_push(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+def _drop_verbose_from_plateau_scheduler() -> None:
+    from allennlp.training.learning_rate_schedulers import ReduceOnPlateauLearningRateScheduler
+
+    stock_init = ReduceOnPlateauLearningRateScheduler.__init__
+    torch_class = torch.optim.lr_scheduler.ReduceLROnPlateau
+
+    def without_verbose(*args: Any, verbose: bool, **kwargs: Any) -> Any:
+        return torch_class(*args, **kwargs)
+
+    @wraps(stock_init)  # its signature is the config's schema
+    def init(*args: Any, **kwargs: Any) -> None:
+        with mock.patch("torch.optim.lr_scheduler.ReduceLROnPlateau", without_verbose):
+            stock_init(*args, **kwargs)
+
+    ReduceOnPlateauLearningRateScheduler.__init__ = init
+
+
 def repair() -> None:
-    """Import the parts of AllenNLP that need a removed name."""
+    """Lend each name only while AllenNLP needs it, so that other code sees the library as it is."""
     if not hasattr(huggingface_hub, "Repository"):
-        with _lent(huggingface_hub, HfFolder=None, Repository=None):
+        with mock.patch.multiple(huggingface_hub, create=True, HfFolder=None, Repository=None):
             pushing = import_module("allennlp.common.push_to_hf")
         for module in (pushing, import_module("allennlp.common")):
             module.push_to_hf = _refuse_push  # type: ignore[attr-defined]
     if not hasattr(transformers, "AdamW"):
         # On the module's class, because transformers replaces the module itself in later imports.
-        with _lent(type(transformers), AdamW=AdamW):
+        with mock.patch.object(type(transformers), "AdamW", AdamW, create=True):
             import_module("allennlp.training.optimizers")
+    if "verbose" not in inspect.signature(torch.optim.lr_scheduler.ReduceLROnPlateau).parameters:
+        _drop_verbose_from_plateau_scheduler()

@@ -1,0 +1,64 @@
+# make setup    build .venv
+# make demo     fine-tune flan-t5-small on examples/, or on TRAIN=train.tsv DEV=dev.tsv
+# make test     style, types and tests, on both stacks
+# make bench    DATA=folder: speed and memory against transformers and CTranslate2
+
+PYTHON ?= python3
+CLASSIC_PYTHON ?= $(shell .ci/find-classic-python)
+STACK = $(shell $(PYTHON) -c 'import sys; print("current" if sys.version_info >= (3, 11) else "classic")')
+TRAIN ?= examples/train.tsv
+DEV ?= examples/dev.tsv
+
+INSTALL_INPUTS = setup.py allennlp_t5heads.pth $(wildcard constraints/*.txt)
+ONE_THREAD = OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false
+
+.PHONY: setup demo test lint test-current test-classic bench
+
+setup: .venv/.installed
+
+.venv/.installed: $(INSTALL_INPUTS)
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --progress-bar off -c constraints/$(STACK).txt -e '.[test,lint]'
+	.venv/bin/pip install --quiet --no-deps allennlp==2.10.1 allennlp-models==2.10.1
+	touch $@
+
+.venv-classic/.installed: $(INSTALL_INPUTS)
+	test -x .venv-classic/bin/pip || "$(CLASSIC_PYTHON)" -m venv .venv-classic
+	.venv-classic/bin/pip install --quiet --upgrade pip
+	.venv-classic/bin/pip install --quiet -c constraints/classic.txt -e '.[test]'
+	touch $@
+
+demo: setup
+	@test "$(filter file,$(origin TRAIN))" = "$(filter file,$(origin DEV))" || \
+	    { echo "Give both files: make demo TRAIN=train.tsv DEV=dev.tsv" >&2; exit 2; }
+	.venv/bin/python examples/demo.py --train "$(TRAIN)" --dev "$(DEV)"
+
+test:
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going test-current test-classic lint
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+test-current: setup
+	$(ONE_THREAD) .venv/bin/python -m pytest -q
+
+# Its report is printed in one piece, as the other stack is printing too.
+test-classic:
+	@if [ -z "$(CLASSIC_PYTHON)" ]; then \
+	    echo "THE CLASSIC STACK WAS NOT TESTED: no Python 3.8, 3.9 or 3.10 is on PATH or under pyenv."; \
+	    echo "Name one with: make test CLASSIC_PYTHON=/path/to/python"; \
+	    exit 0; \
+	fi; \
+	$(MAKE) --no-print-directory --silent .venv-classic/.installed || exit; \
+	report=$$($(ONE_THREAD) .venv-classic/bin/python -m pytest -q -m classic -p no:cacheprovider 2>&1); \
+	status=$$?; \
+	printf '\nThe classic stack, %s:\n%s\n' "$$(.venv-classic/bin/python --version)" "$$report"; \
+	exit $$status
+
+bench: setup
+	@test -n "$(DATA)" || { echo "Say where the data is: make bench DATA=folder" >&2; exit 2; }
+	.venv/bin/pip install --quiet -c constraints/$(STACK).txt -e '.[bench]'
+	.venv/bin/python benchmarks/decode.py --data "$(DATA)"
+	.venv/bin/python benchmarks/train.py --data "$(DATA)"

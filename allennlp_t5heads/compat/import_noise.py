@@ -1,0 +1,9 @@
+"""Warnings that AllenNLP's dependencies print on every command, about their own upkeep."""
+
+import warnings
+
+
+def repair() -> None:
+    """Silence these messages and no others."""
+    warnings.filterwarnings("ignore", "pkg_resources is deprecated", module=r"rouge\.")
+    warnings.filterwarnings("ignore", "You are using a .*Python version", module=r"google\.")

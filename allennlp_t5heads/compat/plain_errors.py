@@ -1,0 +1,70 @@
+"""Ends the `allennlp` command with one message, not a traceback, when the user made a mistake."""
+
+import logging
+import os
+import re
+import sys
+import tarfile
+import traceback
+import zlib
+from typing import Callable, Optional
+
+from allennlp import commands
+from allennlp.common import Params
+from allennlp.common.checks import ConfigurationError
+from allennlp.data.data_loaders import WorkerError
+from allennlp.models.archival import extracted_archive
+from torch.multiprocessing.spawn import ProcessRaisedException
+
+_stock_main = commands.main
+
+# What another process raised reaches us only as the text of its traceback.
+_LAST_MISTAKE = re.compile(
+    r".*^ *[\w.]*(?:InputError|ConfigurationError|FileNotFoundError): (.*)", re.M | re.S
+)
+
+
+def _main(prog: Optional[str] = None) -> None:
+    try:
+        _stock_main(prog)
+    except Exception as error:
+        mistake = None if os.environ.get("ALLENNLP_DEBUG") else describe_mistake(error)
+        if mistake is None:
+            raise
+        _keep_in_log_files(error)
+        sys.exit(f"allennlp {sys.argv[1]}: error: {mistake}")
+
+
+def describe_mistake(error: Exception) -> Optional[str]:
+    """What the user must put right, or None if the error may be the program's fault."""
+    if isinstance(error, (ConfigurationError, OSError)):
+        return str(error)
+    if _raised_in(Params.from_file, error):
+        return f"the config or its overrides cannot be read. {str(error).strip()}"
+    if isinstance(error, (tarfile.TarError, EOFError, zlib.error)):
+        if _raised_in(extracted_archive.__wrapped__, error):
+            return f"the model is not a whole model.tar.gz archive ({error})."
+    if isinstance(error, (ProcessRaisedException, WorkerError)):
+        remote = _LAST_MISTAKE.match(str(error))
+        if remote and '  File "' not in remote[1]:  # or another error followed it
+            return remote[1].strip()
+    return None
+
+
+def _raised_in(function: Callable, error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is function.__code__ for frame, _ in frames)
+
+
+def _keep_in_log_files(error: Exception) -> None:
+    """A run's out.log still gets the whole traceback."""
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    record = logging.LogRecord(__name__, logging.CRITICAL, __file__, 0, text, None, None)
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.FileHandler):
+            handler.handle(record)
+
+
+def repair() -> None:
+    """Put the replacement in place."""
+    commands.main = _main

@@ -1,0 +1,65 @@
+import traceback
+
+import pytest
+from allennlp.common.checks import ConfigurationError
+from allennlp.data.data_loaders import WorkerError
+from torch.multiprocessing.spawn import ProcessRaisedException
+
+from allennlp_t5heads.compat.plain_errors import describe_mistake
+from allennlp_t5heads.errors import InputError
+
+pytestmark = pytest.mark.classic
+
+
+@pytest.mark.parametrize(
+    "text, overrides, cause",
+    [
+        ("{train_data_path: std.extVar('NOT_SET')}", "", "undefined external variable: NOT_SET"),
+        ("{model: ", "", "unexpected end of file"),
+        ("{model: {}}", '{"modle.type": "t5"}', "modle.type"),
+        ("{dataset_reader: {type: 't5head'}}", "", "t5head not in acceptable choices"),
+    ],
+)
+def test_a_wrong_config_ends_in_a_message(run_allennlp, tmp_path, text, overrides, cause):
+    config = tmp_path / "config.jsonnet"
+    config.write_text(text)
+    result = run_allennlp("train", config, "-s", tmp_path / "run", "-o", overrides)
+    assert result.returncode == 1
+    assert cause in result.stderr.partition("allennlp train: error: ")[2]
+
+
+@pytest.mark.parametrize("command", ["predict", "evaluate"])
+def test_a_missing_or_broken_archive_ends_in_a_message(run_allennlp, tmp_path, command):
+    archive = tmp_path / "model.tar.gz"
+    last_line = run_allennlp(command, archive, "data").stderr.splitlines()[-1]
+    assert last_line == f"allennlp {command}: error: file {archive} not found"
+    archive.write_text("plain text")
+    assert "not a whole model.tar.gz" in run_allennlp(command, archive, "data").stderr
+
+
+def test_the_traceback_stays_in_the_log_and_comes_back_on_request(run_allennlp, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text("{}")
+    assert "Traceback" not in run_allennlp("train", config, "-s", tmp_path / "run").stderr
+    assert "Traceback" in (tmp_path / "run" / "out.log").read_text()
+    with pytest.raises(ConfigurationError):
+        run_allennlp("train", config, "-s", tmp_path / "again", env={"ALLENNLP_DEBUG": 1})
+
+
+def from_other_processes(error, context=None):
+    """The error as it arrives from a data loader's worker, and from a distributed one."""
+    try:
+        raise error from context
+    except Exception:
+        text = traceback.format_exc()
+    return WorkerError(repr(error), text), ProcessRaisedException(text, 0, 1)
+
+
+def test_a_mistake_is_recognised_across_processes():
+    for error in from_other_processes(InputError("a.tsv, line 3: no target."), KeyError()):
+        assert describe_mistake(error) == "a.tsv, line 3: no target."
+
+
+def test_a_fault_of_the_program_keeps_its_traceback():
+    for error in (KeyError("x"), EOFError(), *from_other_processes(KeyError(), InputError("old"))):
+        assert describe_mistake(error) is None

@@ -1,0 +1,110 @@
+"""A wheel and a git URL, each installed away from the checkout into an environment of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[1]
+OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
+# One process for several commands, because each start costs seconds.
+RUN_COMMANDS = """
+import json, sys
+from allennlp.commands import main
+for arguments in json.loads(sys.argv[1]):
+    sys.argv[1:] = arguments
+    main()
+print(sys.modules["allennlp_t5heads"].__file__)
+"""
+
+
+def run(*command, **options):
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, encoding="utf-8", **options
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def files_under(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(folder).as_posix() for path in paths}
+
+
+def install(requirement, folder):
+    """Returns the new environment's site-packages. It borrows the dependencies of this one."""
+    venv.create(folder, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "install", *OFFLINE, "--no-compile"]
+    site = next(folder.glob("lib/*/site-packages"))
+    run(*pip, "--target", site, requirement)
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return site
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy, so that building leaves nothing in the checkout."""
+    copy = tmp_path_factory.mktemp("source")
+    for path in CHECKOUT.iterdir():
+        if path.is_file():
+            shutil.copy(path, copy)
+    for name in ("allennlp_t5heads", "training_configs"):
+        shutil.copytree(CHECKOUT / name, copy / name)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(source, folder / "source")
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", folder, folder / "source")
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def needed_files(source):
+    package = files_under(source / "allennlp_t5heads")
+    configs = {f"training_configs/{name}" for name in files_under(source / "training_configs")}
+    inside = {f"allennlp_t5heads/{name}" for name in package | configs}
+    return inside | {"allennlp_t5heads.pth", "allennlp_t5heads_hook.py"}
+
+
+def test_a_wheel_holds_the_hook_the_configs_and_every_file_of_the_package(wheel, needed_files):
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == needed_files
+
+
+def test_a_git_url_installs_the_same_files(source, needed_files, tmp_path):
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    run(*git, "init")
+    run(*git, "add", ".")
+    run(*git, "commit", "--no-gpg-sign", "--message", "All")
+    assert files_under(install(f"git+{source.as_uri()}", tmp_path / "venv")) >= needed_files
+
+
+def test_an_installed_wheel_trains_from_a_shipped_config_and_predicts(
+    wheel, tiny_checkpoint, pairs_file, tmp_path
+):
+    site = install(wheel, tmp_path / "venv")
+    (tmp_path / "in.jsonl").write_text('{"source": "Good morning."}\n')
+    brief = json.dumps({"trainer.num_epochs": 1, "model.beam_search.max_steps": 4})
+    commands = [
+        ["t5heads", "configs", "configs"],
+        ["train", "configs/finetune.jsonnet", "-s", "run", "-o", brief],
+        ["predict", "run/model.tar.gz", "in.jsonl", "--output-file", "out.jsonl"],
+    ]
+    data = {"MODEL": str(tiny_checkpoint), "TRAIN": str(pairs_file), "DEV": str(pairs_file)}
+    python = tmp_path / "venv" / "bin" / "python"
+    printed = run(
+        python, "-c", RUN_COMMANDS, json.dumps(commands), cwd=tmp_path, env={**os.environ, **data}
+    )
+    assert printed.splitlines()[-1] == str(site / "allennlp_t5heads" / "__init__.py")
+    prediction = json.loads((tmp_path / "out.jsonl").read_text(encoding="utf-8"))
+    assert 1 <= len(prediction["predictions"]) <= 4
