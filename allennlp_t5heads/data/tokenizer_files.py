@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Tuple
@@ -10,6 +11,7 @@ from allennlp_t5heads.compat.tokenizers import portable, sentencepiece_schema
 from allennlp_t5heads.data.tokenizer_spec import (
     METASPACE,
     SENTINEL,
+    SPACE,
     AddedToken,
     TokenizerSpec,
     closing_with,
@@ -61,6 +63,11 @@ def read_spec(folder: Path) -> TokenizerSpec:
         pipeline, tokenizer_class = _as_transformers_runs_it(pipeline, named_class, config)
 
     tokens = model_tokens(pipeline)
+    if pipeline and all(token == SPACE or re.fullmatch("<.+>", token) for token in tokens):
+        raise InputError(
+            f"The tokenizer in {folder} has only special tokens, as when transformers saves one "
+            "that it found no vocabulary for. Copy the base checkpoint's tokenizer files over it."
+        )
     added = _added_tokens(folder, tokens, listed, settings)
     tokens += [token.content for token in added.values() if token.id >= len(tokens)]
     pad, eos, unk = (_named_token(role, tokens, settings, config) for role in ("pad", "eos", "unk"))

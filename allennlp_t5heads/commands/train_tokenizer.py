@@ -1,0 +1,34 @@
+"""Learn a subword tokenizer, for training a model from scratch.
+
+The folder serves as a config's model_name, with load_weights set to false.
+"""
+
+import argparse
+
+from allennlp_t5heads.commands import options, text_options
+from allennlp_t5heads.data.tokenizer_training import train_tokenizer
+from allennlp_t5heads.files import new_folder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="FOLDER", help="where to write the tokenizer")
+    text_options.add_texts(parser)
+    parser.add_argument(
+        "--size",
+        type=options.positive,
+        required=True,
+        metavar="N",
+        help="the number of tokens, special ones included",
+    )
+    options.add_force(parser)
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    with new_folder(args.folder, args.force) as folder:
+        tokenizer = train_tokenizer(text_options.all_texts(args), args.size)
+        tokenizer.save(folder)
+    text = f"Wrote a tokenizer of {len(tokenizer):,} tokens to {args.folder}."
+    if len(tokenizer) < args.size:
+        text += f" The data has too few distinct words for {args.size:,}."
+    options.print_report(args, {"folder": args.folder, "vocab_size": len(tokenizer)}, text)

@@ -1,0 +1,56 @@
+"""Learns a subword vocabulary from text, for a model that starts from nothing."""
+
+import json
+from typing import Iterable
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+from allennlp_t5heads.compat.tokenizers import portable
+from allennlp_t5heads.data.tokenizer import TextTokenizer
+from allennlp_t5heads.data.tokenizer_spec import SPACE, AddedToken, TokenizerSpec, closing_with
+from allennlp_t5heads.errors import InputError
+
+MAX_SIZE = 1_000_000
+_SPECIAL_TOKENS = _PAD, _EOS, _UNKNOWN = ("<pad>", "</s>", "<unk>")
+# Letters, digits and punctuation never share a token, so "dog" and "dog." share one for the word.
+# Runs are capped because a merge costs time in the length of the run that it is in.
+_KINDS = (r"[\p{L}\p{M}]", r"\p{N}", rf"[^\p{{L}}\p{{M}}\p{{N}}{SPACE}]")
+_RUN = "|".join(f"{SPACE}?{kind}{{1,64}}" for kind in _KINDS)
+
+
+def train_tokenizer(texts: Iterable[str], size: int) -> TextTokenizer:
+    """At most `size` tokens by byte-pair encoding, which unlike unigram training is repeatable."""
+    if size > MAX_SIZE:
+        raise InputError(f"--size is {size:,}, but may be at most {MAX_SIZE:,}.")
+    backend = _untrained()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=list(_SPECIAL_TOKENS), show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+
+    learned = backend.get_vocab_size()
+    if learned == len(_SPECIAL_TOKENS):
+        raise InputError("The data files hold no text to learn a tokenizer from.")
+    if learned > size:
+        raise InputError(
+            f"--size {size} is too small: the data's distinct characters and the special tokens "
+            f"alone need {learned}. Pass a larger size."
+        )
+    description = json.loads(backend.to_str())
+    stages = {key: description[key] for key in ("normalizer", "pre_tokenizer", "model", "decoder")}
+    stages["post_processor"] = closing_with(_EOS, _SPECIAL_TOKENS.index(_EOS))
+    added = [AddedToken(index, name) for index, name in enumerate(_SPECIAL_TOKENS)]
+    return TextTokenizer(TokenizerSpec(portable(stages), added))
+
+
+def _untrained() -> Tokenizer:
+    backend = Tokenizer(models.BPE(unk_token=_UNKNOWN, fuse_unk=True))
+    # Only white space is tidied. NFKC, which T5 uses, would change "…" and Chinese punctuation.
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Replace(Regex(r"[ \t\r\n]+"), " "), normalizers.Strip()]
+    )
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Metaspace(), pre_tokenizers.Split(Regex(_RUN), "isolated")]
+    )
+    backend.decoder = decoders.Metaspace()
+    return backend
