@@ -1,0 +1,62 @@
+"""Writing a module as an archive that the stock `allennlp` commands open."""
+
+import copy
+import json
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import Any, Dict, Mapping, Optional
+
+import torch
+from allennlp.common.meta import META_NAME, Meta
+from allennlp.data import Vocabulary
+
+from allennlp_t5heads.checkpoints.assembly import module_type_of
+from allennlp_t5heads.checkpoints.bundle import write_bundle
+from allennlp_t5heads.checkpoints.source import Source
+from allennlp_t5heads.checkpoints.unpacking import WEIGHTS_FILE
+from allennlp_t5heads.data.tokenizer import TextTokenizer
+from allennlp_t5heads.files import PathLike, new_file
+from allennlp_t5heads.modules.t5 import T5HeadsModule
+
+
+def config_for(source: Source, prefix: Optional[str] = None) -> Dict[str, Any]:
+    """The source's own AllenNLP config, or one that serves `allennlp predict` and `evaluate`."""
+    config = copy.deepcopy(source.config) or {
+        "dataset_reader": {"type": "t5heads", "model_name": source.name, "source_prefix": ""},
+        # `-o` can reach only into blocks that are present.
+        "model": {"type": "t5heads", "model_name": source.name, "module": {}, "beam_search": {}},
+        "data_loader": {"batch_size": 32},
+    }
+    for reader in ("dataset_reader", "validation_dataset_reader"):
+        if prefix is not None and config.get(reader):
+            config[reader]["source_prefix"] = prefix
+    return config
+
+
+def write_archive(
+    path: PathLike,
+    config: Mapping[str, Any],
+    module: T5HeadsModule,
+    tokenizer: TextTokenizer,
+    force: bool = False,
+) -> None:
+    """Write `module` and `tokenizer` with the AllenNLP `config` of a model that holds them."""
+    with new_file(path, force) as file, tempfile.TemporaryDirectory(dir=file.parent) as staging:
+        folder = Path(staging)
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+        Meta.new().to_file(folder / META_NAME)
+        Vocabulary().save_to_files(str(folder / "vocabulary"))
+        write_bundle(folder, module_type_of(module), module.geometry, tokenizer)
+        torch.save(module.state_dict(prefix="t5."), folder / WEIGHTS_FILE)
+        # Weights barely compress, and inflating them would slow every load. They come last so
+        # that `inspect` can stop before them.
+        with tarfile.open(file, "w:gz", compresslevel=0) as archive:
+            for name in ("config.json", META_NAME, "vocabulary", WEIGHTS_FILE):
+                archive.add(folder / name, arcname=name, filter=_without_owner)
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member

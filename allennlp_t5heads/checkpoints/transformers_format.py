@@ -1,0 +1,198 @@
+"""The transformers layout of a T5: its config.json and tensor names, and what they mean to us."""
+
+import re
+from typing import Any, Collection, Dict, Optional, Tuple
+
+from allennlp_t5heads.checkpoints.weight_files import Tensors, same_matrix
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.geometry import ACTIVATIONS, Geometry
+
+EMBEDDINGS = "token_embeddings.weight"
+OUTPUT_MATRIX = "lm_head.weight"
+EMBEDDING_ALIASES = ("encoder." + EMBEDDINGS, "decoder." + EMBEDDINGS)
+
+# Geometry's field -> the key in config.json.
+CONFIG_KEYS = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "d_model",
+    "num_attention_heads": "num_heads",
+    "attention_head_size": "d_kv",
+    "feedforward_size": "d_ff",
+    "num_encoder_layers": "num_layers",
+    "num_decoder_layers": "num_decoder_layers",
+    "relative_attention_num_buckets": "relative_attention_num_buckets",
+    "relative_attention_max_distance": "relative_attention_max_distance",
+    "norm_epsilon": "layer_norm_epsilon",
+    "dropout": "dropout_rate",
+    "pad_token_id": "pad_token_id",
+    "eos_token_id": "eos_token_id",
+    "decoder_start_token_id": "decoder_start_token_id",
+}
+_REQUIRED_KEYS = ("vocab_size", "d_model", "num_heads", "d_kv", "d_ff", "num_layers")
+_FAMILIES = ("t5", "mt5", "umt5")
+_ACTIVATION_SYNONYMS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
+
+# Dot-separated parts of a tensor's name: theirs -> ours.
+_OUR_PARTS = {
+    "embed_tokens": "token_embeddings",
+    "block": "blocks",
+    "SelfAttention": "self_attention",
+    "EncDecAttention": "enc_dec_attention",
+    "DenseReluDense": "ff_proj",
+    "q": "query",
+    "k": "key",
+    "v": "value",
+    "o": "output",
+}
+_THEIR_PARTS = {ours: theirs for theirs, ours in _OUR_PARTS.items()}
+# Early checkpoints hold this table, which no implementation has ever used.
+_UNUSED_TABLE = "decoder.blocks.0.layer.1.enc_dec_attention.relative_attention_bias.weight"
+_LATER_BIAS_TABLE = re.compile(r"\.blocks\.[1-9]\d*\.layer\.0\..*relative_attention_bias")
+
+
+def our_name(name: str) -> str:
+    if name == "shared.weight":
+        return EMBEDDINGS
+    return ".".join(_OUR_PARTS.get(part, part) for part in name.split("."))
+
+
+def their_name(name: str) -> str:
+    if name == EMBEDDINGS:
+        return "shared.weight"
+    return ".".join(_THEIR_PARTS.get(part, part) for part in name.split("."))
+
+
+def is_t5(config: Dict[str, Any]) -> bool:
+    return _family_of(config) in _FAMILIES and any(key in config for key in _REQUIRED_KEYS)
+
+
+def _family_of(config: Dict[str, Any]) -> str:
+    architecture = str((config.get("architectures") or ["T5"])[0])
+    named = [family for family in _FAMILIES if architecture.startswith(family.upper())]
+    return config.get("model_type") or (named[0] if named else architecture)
+
+
+def declared_geometry(config: Dict[str, Any], origin: str) -> Geometry:
+    """What config.json alone says. The tensors have the last word on tying and umT5's tables."""
+    family = _family_of(config)
+    if family not in _FAMILIES:
+        raise InputError(
+            f"{origin} is a {family!r} model, not one of the T5 family ({', '.join(_FAMILIES)})."
+        )
+    absent = [key for key in _REQUIRED_KEYS if config.get(key) is None]
+    if absent:
+        raise InputError(f"{origin}: config.json lacks {', '.join(absent)}, which a T5 needs.")
+    keys = {ours: config[key] for ours, key in CONFIG_KEYS.items() if config.get(key) is not None}
+    if isinstance(keys.get("eos_token_id"), list) and len(keys["eos_token_id"]) == 1:
+        keys["eos_token_id"] = keys["eos_token_id"][0]
+    keys.setdefault("num_decoder_layers", keys["num_encoder_layers"])
+    keys.setdefault("decoder_start_token_id", keys.get("pad_token_id", 0))
+
+    # transformers 5 calls every model tied, and records the scaling under a key of its own.
+    scaled = family != "mt5" and bool(config.get("scale_decoder_outputs", may_be_tied(config)))
+    keys.update(
+        tie_word_embeddings=may_be_tied(config) and scaled,
+        scale_output=scaled,
+        positions="relative_per_layer" if family == "umt5" else "relative",
+        **_feedforward_keys(config, family, origin),
+    )
+    try:
+        return Geometry(**keys)
+    except InputError as error:
+        reason = re.sub(r"module\.(\w+)", lambda m: CONFIG_KEYS.get(m[1], m[1]), error.message)
+        raise InputError(f"{origin}: in config.json, {reason}") from error
+
+
+def may_be_tied(config: Dict[str, Any]) -> bool:
+    """Whether config.json allows the output matrix to be the embeddings."""
+    return config.get("tie_word_embeddings", _family_of(config) != "mt5") is not False
+
+
+def _feedforward_keys(config: Dict[str, Any], family: str, origin: str) -> Dict[str, Any]:
+    kind = str(config.get("feed_forward_proj") or ("relu" if family == "t5" else "gated-gelu"))
+    implied = "gelu_new" if kind == "gated-gelu" else kind.split("gated-")[-1]
+    activation = str(config.get("dense_act_fn") or implied)
+    activation = _ACTIVATION_SYNONYMS.get(activation, activation)
+    if activation not in ACTIVATIONS:
+        raise InputError(
+            f"{origin}: config.json asks for the activation {activation!r} (feed_forward_proj). "
+            f"These are supported, plain or gated: {', '.join(ACTIVATIONS)}."
+        )
+    gated = config.get("is_gated_act", kind.startswith("gated-"))
+    return {"activation": activation, "gated_feedforward": gated}
+
+
+def refine_by_names(geometry: Geometry, config: Dict[str, Any], names: Collection[str]) -> Geometry:
+    """Settle what the names of the stored tensors (ours) can settle."""
+    if "model_type" not in config and any(map(_LATER_BIAS_TABLE.search, names)):
+        geometry = geometry.replace(positions="relative_per_layer")
+    has_embeddings = any(name in names for name in (EMBEDDINGS, *EMBEDDING_ALIASES))
+    holds_one_matrix = has_embeddings != (OUTPUT_MATRIX in names)
+    if holds_one_matrix and may_be_tied(config):
+        geometry = geometry.replace(tie_word_embeddings=True)
+    return geometry
+
+
+def rename_and_tie(tensors: Tensors, tied: bool, origin: str) -> Tensors:
+    """Our names, without aliases. The output matrix stays unless `tied` and the values agree."""
+    tensors = {our_name(name): tensor for name, tensor in tensors.items()}
+    tensors.pop(_UNUSED_TABLE, None)
+    for alias in EMBEDDING_ALIASES:
+        if alias in tensors:
+            copy = tensors.pop(alias)
+            if not same_matrix(tensors.setdefault(EMBEDDINGS, copy), copy):
+                raise InputError(
+                    f"{origin} contradicts itself: {their_name(alias)} differs from the other "
+                    "embedding matrices, but a T5's encoder and decoder share one."
+                )
+    if tied and OUTPUT_MATRIX in tensors:
+        output = tensors[OUTPUT_MATRIX]
+        if same_matrix(tensors.setdefault(EMBEDDINGS, output), output):
+            del tensors[OUTPUT_MATRIX]
+    return tensors
+
+
+def measured_keys(tensors: Tensors) -> Dict[str, Any]:
+    """The geometry keys that can be read off the shapes and names of a T5's tensors."""
+
+    def shape(name: str) -> Optional[Tuple[int, ...]]:
+        return tensors[name].shape if name in tensors and tensors[name].dim() == 2 else None
+
+    keys: Dict[str, Any] = {}
+    attention = "encoder.blocks.0.layer.0.self_attention."
+    embeddings = shape(EMBEDDINGS)
+    table = shape(attention + "relative_attention_bias.weight")
+    query = shape(attention + "query.weight")
+    feedforward = shape("encoder.blocks.0.layer.1.ff_proj.wo.weight")
+    if embeddings:
+        keys["vocab_size"], keys["hidden_size"] = embeddings
+    if table:
+        keys["relative_attention_num_buckets"], keys["num_attention_heads"] = table
+    if table and query and table[1] and query[0] % table[1] == 0:
+        keys["attention_head_size"] = query[0] // table[1]
+    if feedforward:
+        keys["feedforward_size"] = feedforward[1]
+        keys["gated_feedforward"] = any(".ff_proj.wi_" in name for name in tensors)
+    for stack in ("encoder", "decoder"):
+        blocks = [re.match(stack + r"\.blocks\.(\d+)\.", name) for name in tensors]
+        if any(blocks):
+            keys[f"num_{stack}_layers"] = 1 + max(int(block[1]) for block in blocks if block)
+    if any(map(_LATER_BIAS_TABLE.search, tensors)):
+        keys["positions"] = "relative_per_layer"
+    return keys
+
+
+def describe_contradiction(key: str, declared: Any, measured: Any) -> str:
+    """A disagreement between config.json and the weights, in the words of config.json."""
+    if key == "positions":
+        return (
+            "the weights have a position table in every layer, as umT5 does, but model_type in "
+            "config.json is not 'umt5'"
+        )
+    if key == "gated_feedforward":
+        kinds = {True: "gated", False: "not gated"}
+        return (
+            f"feed_forward_proj in config.json is {kinds[declared]}, but the weights are "
+            f"{kinds[measured]}"
+        )
+    return f"{CONFIG_KEYS[key]} is {declared} in config.json, but {measured} in the weights"

@@ -1,0 +1,69 @@
+"""Show a model's head geometry, size and memory needs, without reading its weights.
+
+It also tells whether stock AllenNLP could load the model.
+"""
+
+import argparse
+from typing import Any, Dict
+
+from allennlp_t5heads.checkpoints.inspection import inspect_source
+from allennlp_t5heads.checkpoints.source import open_source
+from allennlp_t5heads.commands import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    report = inspect_source(open_source(args.model, with_weights=False))
+    options.print_report(args, report, _describe(report))
+
+
+def _describe(report: Dict[str, Any]) -> str:
+    keys, counts, memory = report["geometry"], dict(report["parameters"]), report["memory_bytes"]
+    stock, total = report["stock_allennlp"], counts.pop("total")
+    rows = [
+        ("Model", f"{report['model']} (module {report['module_type']})"),
+        ("Layers", f"{keys['num_encoder_layers']} encoder, {keys['num_decoder_layers']} decoder"),
+        ("Hidden size", keys["hidden_size"]),
+        (
+            "Heads",
+            f"{keys['num_attention_heads']} of size {keys['attention_head_size']} (values "
+            f"{keys['value_head_size']}), inner width {report['inner_width']}; they "
+            f"{'divide' if report['heads_divide_width'] else 'do not divide'} the hidden size",
+        ),
+        (
+            "Attention",
+            f"{_variant(keys['encoder_attention'])} encoder, "
+            f"{_variant(keys['decoder_attention'])} decoder, {keys['positions']} positions",
+        ),
+        (
+            "Feed-forward",
+            f"{keys['feedforward_size']}, "
+            f"{'gated ' if keys['gated_feedforward'] else ''}{keys['activation']}",
+        ),
+        (
+            "Vocabulary",
+            f"{keys['vocab_size']:,} tokens; the output is "
+            f"{'tied' if keys['tie_word_embeddings'] else 'not tied'} and "
+            f"{'scaled' if keys['scale_output'] else 'not scaled'}",
+        ),
+        ("Parameters", f"{total:,}"),
+        *[(f"  {kind}", f"{count:,} ({count / total:.0%})") for kind, count in counts.items()],
+        ("Memory", f"{_size(memory['weights'])} of float32 weights"),
+        ("  to train", f"{_size(memory['training'])} with Adam, plus a batch's activations"),
+        ("Stock AllenNLP", "can load it" if stock["loads"] else "cannot load it"),
+        *[("  stops because", obstacle) for obstacle in stock["obstacles"]],
+        *[("  silently wrong", mistake) for mistake in stock["silent_errors"]],
+    ]
+    return "\n".join(f"{label:<18}{value}" for label, value in rows)
+
+
+def _variant(block: Dict[str, Any]) -> str:
+    return block["type"] + (" (precomputed)" if block.get("precomputed") else "")
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
