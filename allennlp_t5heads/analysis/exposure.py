@@ -1,0 +1,78 @@
+"""Exposure bias: how much worse the gold tokens score after the model's own history."""
+
+from dataclasses import dataclass
+from typing import List, Tuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from allennlp_t5heads.analysis.running import Batch, IdLists, batches, evaluating
+from allennlp_t5heads.decoding.greedy import free_run
+from allennlp_t5heads.modules.t5 import T5HeadsModule
+
+LOGIT_ROWS = 128  # at a time: 128 MB at mT5's vocabulary size
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Means over some gold tokens. Both gaps are positive when free running is the worse."""
+
+    tokens: int
+    teacher_forced_accuracy: float
+    free_running_accuracy: float
+    accuracy_gap: float
+    teacher_forced_nll: float
+    free_running_nll: float
+    nll_gap: float
+
+    @classmethod
+    def from_sums(cls, sums: Tensor) -> "Comparison":
+        """From the count of tokens, then right answers and NLL when forced and when free."""
+        forced, forced_nll, free, free_nll = (sums[1:] / sums[0]).tolist()
+        return cls(
+            int(sums[0]), forced, free, forced - free, forced_nll, free_nll, free_nll - forced_nll
+        )
+
+
+@dataclass(frozen=True)
+class Exposure:
+    pairs: int
+    overall: Comparison
+    by_position: List[Comparison]
+
+
+def exposure_bias(
+    module: T5HeadsModule, sources: IdLists, targets: IdLists, batch_size: int = 32
+) -> Exposure:
+    """Score each gold target after its own tokens, and after the model's greedy ones."""
+    # Shape: [positions, the five sums of Comparison.from_sums]
+    sums = torch.zeros(max(map(len, targets), default=0), 5, dtype=torch.float64)
+    with evaluating(module):
+        for batch in batches(module, sources, targets, batch_size):
+            per_token = _compare(module, batch).cpu().double()
+            positions = batch.label_mask.nonzero()[:, 1].cpu()
+            sums.index_add_(0, positions, per_token)
+    by_position = [Comparison.from_sums(row) for row in sums]
+    return Exposure(len(sources), Comparison.from_sums(sums.sum(0)), by_position)
+
+
+def _compare(module: T5HeadsModule, batch: Batch) -> Tensor:
+    encoded = module.encode(batch.source_ids, batch.source_mask)
+    own_tokens = free_run(module, encoded, batch.labels.size(1))
+    gold = batch.labels[batch.label_mask]
+    columns = [torch.ones_like(gold, dtype=torch.float32)]
+    for history in batch.labels, own_tokens:
+        decoded = module.decode(module.shift_right(history), batch.label_mask, encoded)
+        columns.extend(_score(module, decoded.hidden, gold))
+    return torch.stack(columns, dim=1)
+
+
+def _score(module: T5HeadsModule, hidden: Tensor, gold: Tensor) -> Tuple[Tensor, Tensor]:
+    """For each token, whether it is the likeliest, and its negative log-likelihood."""
+    right, nll = [], []
+    for rows, labels in zip(hidden.split(LOGIT_ROWS), gold.split(LOGIT_ROWS)):
+        logits = module.logits(rows).float()
+        right.append(logits.argmax(-1) == labels)
+        nll.append(F.cross_entropy(logits, labels, reduction="none"))
+    return torch.cat(right).float(), torch.cat(nll)

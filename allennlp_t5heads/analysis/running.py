@@ -1,0 +1,59 @@
+"""What the analyses share: running a module on lists of token ids without disturbing it."""
+
+from contextlib import contextmanager
+from typing import Iterator, NamedTuple, Sequence, Tuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.modules.t5 import T5HeadsModule
+
+IdLists = Sequence[Sequence[int]]
+
+
+class Batch(NamedTuple):
+    source_ids: Tensor
+    source_mask: Tensor
+    labels: Tensor
+    label_mask: Tensor
+
+
+@contextmanager
+def evaluating(module: T5HeadsModule) -> Iterator[None]:
+    """No dropout and no gradients; a module in the middle of training is left as it was."""
+    was_training = module.training
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        module.train(was_training)
+
+
+def make_batch(module: T5HeadsModule, sources: IdLists, targets: IdLists) -> Batch:
+    device = next(module.parameters()).device
+    return Batch(*(part.to(device) for part in (*_pad(sources), *_pad(targets))))
+
+
+def batches(
+    module: T5HeadsModule, sources: IdLists, targets: IdLists, batch_size: int
+) -> Iterator[Batch]:
+    """Batches of pairs with similar target lengths, with a progress bar on a terminal."""
+    if not sources or len(sources) != len(targets):
+        raise InputError(
+            f"Got {len(sources)} sources and {len(targets)} targets. "
+            "Give at least one source, and one target for each."
+        )
+    order = sorted(range(len(targets)), key=lambda pair: len(targets[pair]), reverse=True)
+    for start in tqdm(range(0, len(order), batch_size), unit="batch", leave=False, disable=None):
+        chosen = order[start : start + batch_size]
+        yield make_batch(module, [sources[i] for i in chosen], [targets[i] for i in chosen])
+
+
+def _pad(id_lists: IdLists) -> Tuple[Tensor, Tensor]:
+    ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in id_lists], batch_first=True)
+    lengths = torch.tensor([len(row) for row in id_lists])
+    return ids, torch.arange(ids.size(1)) < lengths[:, None]

@@ -1,0 +1,75 @@
+"""What `heads` and `exposure` share: a model measured on a data file, and an optional plot."""
+
+import argparse
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable, List, Optional, Tuple
+
+from allennlp_t5heads.commands import options
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import new_file
+
+if TYPE_CHECKING:
+    from allennlp_t5heads.data.reader import T5HeadsReader
+
+logger = logging.getLogger(__name__)
+
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def add_measuring(parser: argparse.ArgumentParser) -> None:
+    options.add_running_model(parser)
+    parser.add_argument(
+        "data", metavar="DATA", help="sources and targets, in the format of the archive's reader"
+    )
+    parser.add_argument(
+        "--max-pairs", type=options.positive, metavar="N", help="use only the first N pairs"
+    )
+    parser.add_argument(
+        "--batch-size",
+        type=options.positive,
+        default=32,
+        metavar="N",
+        help="pairs to run together; it does not change the result (default: %(default)s)",
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
+    options.add_json(parser)
+    options.add_force(parser)
+
+
+def measure_and_report(
+    args: argparse.Namespace, measure: Callable, table: Callable[[Any], str], figure: Callable
+) -> None:
+    if args.plot and args.plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise InputError(f"--plot {args.plot} must end in one of {', '.join(PLOT_SUFFIXES)}.")
+    with ExitStack() as stack:
+        # Claimed first, so that a name in use is refused before the long part.
+        plot = stack.enter_context(new_file(args.plot, args.force)) if args.plot else None
+        predictor = options.load_predictor(args)
+        sources, targets = _read_ids(predictor.reader, args.data, args.max_pairs)
+        result = measure(predictor.model.t5, sources, targets, args.batch_size)
+        options.print_report(args, asdict(result), table(result))
+        if plot:
+            figure(result).savefig(plot, dpi=100)
+
+
+def _read_ids(
+    reader: "T5HeadsReader", path: str, limit: Optional[int]
+) -> Tuple[List[List[int]], List[List[int]]]:
+    rows = list(islice(reader.pairs(path), limit))
+    pairs = [row for row in rows if row.source.strip() and "".join(row.references[:1]).strip()]
+    if not pairs:
+        raise InputError(
+            f"{path} has no row with both a source and a target. Give a file of pairs."
+        )
+    if len(pairs) < len(rows):
+        logger.warning(
+            "%s: skipped %d rows without a source or target", path, len(rows) - len(pairs)
+        )
+    return (
+        reader.encode_sources([pair.source for pair in pairs]),
+        reader.encode_targets([pair.references[0] for pair in pairs]),
+    )
