@@ -1,0 +1,1 @@
+"""Data files, the dataset reader and tokenizers."""

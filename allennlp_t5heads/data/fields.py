@@ -1,0 +1,82 @@
+"""Light fields for text that is already token ids: no `Token` objects, no indexing step."""
+
+from array import array
+from typing import Dict, List, Sequence
+
+import numpy
+import torch
+from allennlp.data import Instance
+from allennlp.data.fields import Field, MetadataField
+
+from allennlp_t5heads.data.lines import excerpt
+
+# Vocabulary namespaces that list the lengths in the data. "labels" keeps them free of padding.
+SOURCE_LENGTHS = "source_length_labels"
+TARGET_LENGTHS = "target_length_labels"
+
+TokenTensors = Dict[str, Dict[str, torch.Tensor]]
+
+
+class TokenIdsField(Field[TokenTensors]):
+    """Token ids that batch as a `TextField` with a transformer's indexer does."""
+
+    __slots__ = ["length_namespace", "pad_id", "token_ids"]
+
+    def __init__(self, token_ids: Sequence[int], pad_id: int, length_namespace: str) -> None:
+        self.token_ids = array("i", token_ids)  # a ninth of the memory of a list
+        self.pad_id = pad_id
+        self.length_namespace = length_namespace
+
+    def count_vocab_items(self, counter: Dict[str, Dict[str, int]]) -> None:
+        # The vocabulary is all that a model sees of the data before training starts.
+        counter[self.length_namespace][str(len(self))] += 1
+
+    def get_padding_lengths(self) -> Dict[str, int]:
+        return {"tokens": len(self)}
+
+    def as_tensor(self, padding_lengths: Dict[str, int]) -> TokenTensors:
+        length = padding_lengths["tokens"]
+        token_ids = numpy.full(length, self.pad_id, dtype=numpy.int64)
+        token_ids[: len(self)] = self.token_ids[:length]
+        mask = numpy.arange(length) < len(self)
+        return {
+            "tokens": {"token_ids": torch.from_numpy(token_ids), "mask": torch.from_numpy(mask)}
+        }
+
+    def batch_tensors(self, tensor_list: List[TokenTensors]) -> TokenTensors:
+        rows = [tensors["tokens"] for tensors in tensor_list]
+        return {"tokens": {key: torch.stack([row[key] for row in rows]) for key in rows[0]}}
+
+    def empty_field(self) -> "TokenIdsField":
+        return TokenIdsField([], self.pad_id, self.length_namespace)
+
+    def human_readable_repr(self) -> List[int]:
+        return self.token_ids.tolist()
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __str__(self) -> str:
+        return f"{len(self)} tokens"
+
+
+class UnsizedMetadataField(MetadataField):
+    """Metadata that batch samplers, which sort by the longest field, never choose."""
+
+    __slots__: List[str] = []
+
+    def __len__(self) -> int:
+        return 0
+
+
+class TextInstance(Instance):
+    """An instance that prints as its source, since `allennlp predict` shows each one."""
+
+    __slots__ = ["source"]
+
+    def __init__(self, fields: Dict[str, Field], source: str) -> None:
+        super().__init__(fields)
+        self.source = source
+
+    def __str__(self) -> str:
+        return excerpt(self.source, 200)

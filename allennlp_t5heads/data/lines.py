@@ -1,0 +1,107 @@
+"""Text files as streams of lines: plain or gzipped, with a limit on the size of a record."""
+
+import gzip
+import io
+import os
+import sys
+import zlib
+from contextlib import contextmanager
+from itertools import count
+from typing import IO, Iterator, Union
+
+from allennlp_t5heads.errors import InputError
+
+PathLike = Union[str, "os.PathLike[str]"]
+
+RECORD_LIMIT = 1_000_000  # characters
+DEFAULT_ENCODING = "utf-8-sig"
+
+
+def read_lines(path: PathLike, encoding: str = DEFAULT_ENCODING) -> Iterator[str]:
+    """The lines of a file, or of standard input for "-", without their ends.
+
+    Only LF and CRLF end a line. Corpora hold stray carriage returns, form feeds and U+2028, and
+    splitting at one would put parallel files out of step.
+    """
+    with open_text(path, encoding) as stream:
+        for number in count(1):
+            try:
+                line = stream.readline(RECORD_LIMIT + len("\r\n"))
+            except UnicodeError as error:
+                raise undecodable(path, encoding, number, error) from None
+            if not line:
+                return
+            if number == 1:
+                _check_first_line(path, line)
+            # Files joined with `cat` have a byte-order mark at each seam.
+            text = line.rstrip("\r\n").lstrip("\ufeff")
+            if len(text) > RECORD_LIMIT:
+                raise too_long(f"{path}, line {number}")
+            yield text
+
+
+@contextmanager
+def open_text(path: PathLike, encoding: str) -> Iterator[IO[str]]:
+    """Open a file for reading; a failure to open or to decompress it becomes an `InputError`."""
+    name = os.fspath(path)
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise InputError(f'encoding "{encoding}" is unknown. Try "utf-8" or "cp1252".') from None
+    try:
+        if name == "-":
+            stdin = io.TextIOWrapper(sys.stdin.buffer, encoding=encoding, newline="\n")
+            try:
+                yield stdin
+            finally:
+                stdin.detach()  # or the wrapper would close standard input
+        else:
+            opener = gzip.open if name.lower().endswith(".gz") else open
+            with opener(name, "rt", encoding=encoding, newline="\n") as stream:
+                yield stream
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def extension(path: PathLike) -> str:
+    """The extension that names a file's format: ".tsv" for "Train.TSV.gz"."""
+    stem, last = os.path.splitext(os.fspath(path).lower())
+    return os.path.splitext(stem)[1] if last == ".gz" else last
+
+
+def too_long(place: str) -> InputError:
+    return InputError(
+        f"{place}: the record is over the limit of {RECORD_LIMIT:,} characters. "
+        "Split it or remove it."
+    )
+
+
+def undecodable(path: PathLike, encoding: str, line: int, error: UnicodeError) -> InputError:
+    """The error for bytes that `encoding` refused, in a block that began on `line`."""
+    if isinstance(error, UnicodeDecodeError):
+        line += error.object.count(b"\n", 0, error.start)
+    return InputError(
+        f"{path}, line {line}: this is not {encoding} text. Save the file as UTF-8 text, or name "
+        'its encoding, such as "cp1252" or "utf-16", in the reader\'s `encoding`.'
+    )
+
+
+def excerpt(text: str, length: int = 120) -> str:
+    """The start of a user's text, quoted so that tabs and line breaks show in a message."""
+    return repr(text if len(text) <= length else text[:length] + "…")
+
+
+def _check_first_line(path: PathLike, line: str) -> None:
+    """Refuse two kinds of file that would otherwise decode to nonsense without an error."""
+    if "\0" in line:
+        raise InputError(
+            f"{path}, line 1: there are NUL characters, so this is a binary file or UTF-16. Save "
+            "it as UTF-8 text, or set the reader's `encoding`. A gzip file's name must end in .gz."
+        )
+    if not line.endswith("\n") and "\r" in line.rstrip("\r"):
+        raise InputError(
+            f"{path}: the line endings are carriage returns (CR) alone, as on classic Mac OS. "
+            "Save the file with LF or CRLF line endings."
+        )
