@@ -5,3 +5,12 @@ from allennlp_t5heads import compat
 from allennlp_t5heads.training import checkpointer, schedule
 from allennlp_t5heads.checkpoints import assembly
 from allennlp_t5heads.data import reader
+from allennlp_t5heads import commands, stock_model
+from allennlp_t5heads.attention import multi_head
+from allennlp_t5heads.attention.base import HeadAttention
+from allennlp_t5heads.data.reader import T5HeadsReader
+from allennlp_t5heads.model import T5HeadsModel
+from allennlp_t5heads.modules.t5 import T5HeadsModule
+from allennlp_t5heads.modules.transformer import TransformerModule
+from allennlp_t5heads.predictor import T5HeadsPredictor
+from allennlp_t5heads.training import optimizer

@@ -45,4 +45,5 @@ def load_predictor(args: argparse.Namespace) -> "T5HeadsPredictor":
         precision=getattr(args, "precision", None),
         cuda_device=args.cuda_device,
         prefix=args.prefix,
+        keep_sentinels=getattr(args, "keep_sentinels", False) or None,
     )

@@ -1,0 +1,128 @@
+"""The fastest matrix products and fused kernels that this torch and this processor offer.
+
+Each is probed once, by running it. Every caller works without it, in plain PyTorch.
+"""
+
+import inspect
+from functools import lru_cache
+from typing import Any, Callable, Dict, Iterable, Optional
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Product = Callable[[Tensor], Tensor]
+
+# Below this many multiplications, calling oneDNN costs more than its kernel saves.
+_ONEDNN_MIN_WORK = 1 << 17
+_TYPICAL_ROWS = 32
+
+
+def _onednn_product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def _onednn_pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+
+@lru_cache(maxsize=None)
+def _onednn_works(dtype: torch.dtype) -> bool:
+    ones = torch.ones(2, 64, dtype=dtype)
+    try:
+        return bool((_onednn_product(ones, _onednn_pack(ones)) == 64).all())
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def has_onednn(weight: Tensor) -> bool:
+    return (
+        not weight.is_cuda
+        and weight.dtype in (torch.float32, torch.bfloat16)
+        and _onednn_works(weight.dtype)
+    )
+
+
+def prefers_onednn(rows: Tensor, weight: Tensor) -> bool:
+    """torch's default float32 product is MKL's, which leaves much of an AMD processor idle."""
+    return len(rows) * weight.numel() >= _ONEDNN_MIN_WORK and has_onednn(weight)
+
+
+def product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
+    """`rows @ weight.T + bias`, outside autograd."""
+    if prefers_onednn(rows, weight):
+        return _onednn_product(rows, weight, bias)
+    return F.linear(rows, weight, bias)
+
+
+def packed_product(weight: Tensor, bias: Optional[Tensor]) -> Product:
+    """`product` with a copy of the weight laid out once in the order that the kernel reads."""
+    if not has_onednn(weight):
+        return lambda rows: F.linear(rows, weight, bias)
+    packed = _onednn_pack(weight)
+    return lambda rows: _onednn_product(rows, packed, bias)
+
+
+def integer_product(weight: Tensor, scales: Tensor) -> Product:
+    """Multiply uint8 rows, whose zero is `int8_levels() + 1`, by int8 `weight` and its scales."""
+    return _integer_product(weight, scales, zero=int8_levels() + 1)
+
+
+def _integer_product(weight: Tensor, scales: Tensor, zero: int) -> Product:
+    packed = torch.ops.onednn.qlinear_prepack(weight, [_TYPICAL_ROWS, weight.size(1)])
+    weight_zeros = torch.zeros(len(weight), dtype=torch.long)
+    multiply = torch.ops.onednn.qlinear_pointwise.default
+    return lambda rows: multiply(
+        rows, 1.0, zero, packed, scales, weight_zeros, None, 1.0, 0, torch.float32, "none", [], ""
+    )
+
+
+@lru_cache(maxsize=None)
+def int8_levels() -> int:
+    """The largest activation that the integer kernel multiplies exactly; 0 if there is no kernel.
+
+    Without VNNI instructions, pairs of products saturate unless activations have seven bits.
+    """
+    weight = torch.full((64, 64), 127, dtype=torch.int8)
+    for levels in (127, 63):
+        rows = torch.full((4, 64), 2 * levels + 1, dtype=torch.uint8)
+        try:
+            result = _integer_product(weight, torch.ones(64), zero=levels + 1)(rows)
+        except (AttributeError, RuntimeError):
+            break
+        if (result == 64 * 127 * levels).all():
+            return levels
+    return 0
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    return any(getattr(torch.cpu, probe, bool)() for probe in probes)
+
+
+def _has_fused_attention() -> bool:
+    try:
+        ones = torch.ones(1, 1, 1, 1)
+        F.scaled_dot_product_attention(ones, ones, ones, scale=1.0)
+    except (AttributeError, TypeError):
+        return False
+    return True
+
+
+HAS_FUSED_ATTENTION = _has_fused_attention()
+
+
+def fastest_adamw_options(parameters: Iterable[Tensor]) -> Dict[str, Any]:
+    """Ask for AdamW's single-pass kernel if it runs on these parameters' devices."""
+    if "fused" not in inspect.signature(torch.optim.AdamW).parameters:
+        return {}
+    try:
+        for device in {parameter.device for parameter in parameters}:
+            probe = torch.zeros(1, device=device, requires_grad=True)
+            probe.grad = torch.zeros_like(probe)
+            torch.optim.AdamW([probe], fused=True).step()
+    except RuntimeError:
+        return {}
+    return {"fused": True}

@@ -1,0 +1,33 @@
+"""The best few tokens of each row, without sorting the vocabulary."""
+
+from typing import Tuple
+
+import torch
+from torch import Tensor
+
+_GROUP = 64
+
+
+def group_maxima(scores: Tensor) -> Tensor:
+    """The maximum of each run of `_GROUP` columns. The last run may be shorter."""
+    whole = scores.size(1) // _GROUP * _GROUP
+    maxima = scores[:, :whole].view(len(scores), -1, _GROUP).amax(2)
+    if whole == scores.size(1):
+        return maxima
+    return torch.cat([maxima, scores[:, whole:].amax(1, keepdim=True)], dim=1)
+
+
+def top(scores: Tensor, count: int) -> Tuple[Tensor, Tensor]:
+    """`scores.topk(count)`. The best columns lie in the groups with the best maxima."""
+    vocabulary = scores.size(1)
+    if scores.is_cuda or vocabulary < 4 * count * _GROUP:
+        return scores.topk(count)
+    groups = group_maxima(scores).topk(count, sorted=False).indices
+    columns = (groups.unsqueeze(2) * _GROUP + torch.arange(_GROUP)).flatten(1)
+    if vocabulary % _GROUP:
+        candidates = scores.gather(1, columns.clamp(max=vocabulary - 1))
+        candidates.masked_fill_(columns >= vocabulary, -torch.inf)
+    else:
+        candidates = scores.gather(1, columns)
+    best, places = candidates.topk(count)
+    return best, columns.gather(1, places)

@@ -1,0 +1,153 @@
+"""The one encoder-decoder behind every family, and the weights that it holds."""
+
+from typing import Callable, Dict, List, Optional
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from allennlp_t5heads.attention.layout import Layout, Span
+from allennlp_t5heads.attention.positional import PosNetAttention
+from allennlp_t5heads.attention.products import PLAIN, Linear, Products
+from allennlp_t5heads.attention.site import Probe, Site
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.modules.stack import Stack, StackOutput
+
+
+class EncoderDecoder(nn.Module):
+    def build(self, geometry: Geometry, initialize: bool) -> None:
+        """Make all parts anew. Without `initialize`, large weights are allocated but untouched."""
+        self.geometry = geometry
+        vocabulary, width = geometry.vocab_size, geometry.hidden_size
+        table = torch.empty(vocabulary, width)
+        self.token_embeddings = nn.Embedding(vocabulary, width, _weight=table)
+        self.encoder = Stack(geometry, False, self.token_embeddings, initialize)
+        self.decoder = Stack(geometry, True, self.token_embeddings, initialize)
+        self.lm_head = Linear(width, vocabulary, bias=False, initialize=False)
+        if geometry.tie_word_embeddings:
+            self.lm_head.weight = self.token_embeddings.weight
+        if initialize:
+            # Both the stacks' inputs and the logits start with a variance of about 1.
+            nn.init.normal_(table, std=width**-0.5 if geometry.scale_embeddings else 1.0)
+            if not geometry.tie_word_embeddings:
+                nn.init.normal_(self.lm_head.weight, std=width**-0.5 / self.output_scale)
+
+    @property
+    def output_scale(self) -> float:
+        return self.geometry.hidden_size**-0.5 if self.geometry.scale_output else 1.0
+
+    def shift_right(self, labels: Tensor) -> Tensor:
+        """The decoder's inputs under teacher forcing."""
+        start = self.geometry.decoder_start_token_id
+        return F.pad(labels[:, :-1], (1, 0), value=start).clamp(min=0)
+
+    def encode(
+        self,
+        token_ids: Tensor,
+        mask: Tensor,
+        probe: Optional[Probe] = None,
+        products: Products = PLAIN,
+        trace: Optional[List[Tensor]] = None,
+    ) -> StackOutput:
+        layout = Layout(mask)
+        site = Site("encoder", layout, layout, Span.between(layout, layout), products, probe=probe)
+        return self.encoder(self.token_embeddings(layout.pack(token_ids)), site, trace=trace)
+
+    def decode(
+        self,
+        token_ids: Tensor,
+        mask: Tensor,
+        source: StackOutput,
+        probe: Optional[Probe] = None,
+        products: Products = PLAIN,
+        trace: Optional[List[Tensor]] = None,
+        alter_inputs: Optional[Callable[[Tensor], Tensor]] = None,
+    ) -> StackOutput:
+        """One pass over whole targets. `alter_inputs` may change the embedded real tokens."""
+        layout = Layout(mask)
+        own_span = Span.between(layout, layout, causal=True)
+        cross_span = Span.between(layout, source.layout)
+        # Autograd adds this sparse gradient into the encoder's dense one, which saves a second
+        # vocabulary-sized table of zeros.
+        sparse = source.hidden.requires_grad
+        embedded = F.embedding(layout.pack(token_ids), self.token_embeddings.weight, sparse=sparse)
+        return self.decoder(
+            embedded if alter_inputs is None else alter_inputs(embedded),
+            Site("decoder", layout, layout, own_span, products, probe=probe),
+            Site("cross", layout, source.layout, cross_span, products, probe=probe),
+            source.hidden,
+            trace,
+        )
+
+    def scale_output(self, hidden: Tensor) -> Tensor:
+        return hidden * self.output_scale if self.geometry.scale_output else hidden
+
+    def logits(self, hidden: Tensor, products: Products = PLAIN) -> Tensor:
+        return products(self.scale_output(hidden), self.lm_head)[0]
+
+    def adopt_weights(self, tensors: Dict[str, Tensor]) -> None:
+        """Use these tensors, uncopied, as the weights. A shared weight needs one of its names."""
+        own = self.state_dict(keep_vars=True)
+        found = {id(own[name]) for name in tensors if name in own}
+        problems = [f"{name} is unused" for name in tensors if name not in own]
+        for name, weight in own.items():
+            if id(weight) not in found:
+                problems.append(f"{name} is missing")
+                found.add(id(weight))
+            elif name in tensors and tensors[name].shape != weight.shape:
+                shapes = list(tensors[name].shape), list(weight.shape)
+                problems.append("{} has shape {} instead of {}".format(name, *shapes))
+        if problems:
+            more = f", and {len(problems) - 5} more" if len(problems) > 5 else ""
+            raise InputError(f"The weights do not fit the model: {'; '.join(problems[:5])}{more}.")
+        for name, tensor in tensors.items():
+            own[name].data = tensor.detach()
+
+    def resize_token_embeddings(
+        self, new_size: int, *, init_fn: Callable = torch.nn.init.normal_
+    ) -> None:
+        """Cut or extend the vocabulary. Tied weights stay tied."""
+        self.geometry = self.geometry.replace(vocab_size=new_size)
+
+        def resized(weight: Tensor) -> nn.Parameter:
+            added = weight.new_empty(max(new_size - len(weight), 0), weight.size(1))
+            if len(added):
+                init_fn(added)
+            rows = torch.cat([weight.detach()[:new_size], added])
+            return nn.Parameter(rows, weight.requires_grad)
+
+        table = self.token_embeddings.weight = resized(self.token_embeddings.weight)
+        tied = self.geometry.tie_word_embeddings
+        self.lm_head.weight = table if tied else resized(self.lm_head.weight)
+        self.token_embeddings.num_embeddings = self.lm_head.out_features = new_size
+
+    @property
+    def is_precomputed(self) -> bool:
+        choices = (self.geometry.encoder_attention, self.geometry.decoder_attention)
+        return any(choice.get("precomputed") for choice in choices)
+
+    @torch.no_grad()
+    def precompute(self) -> None:
+        """Replace aPosNet's and rPosNet's queries and keys by tables of their energies."""
+        tensors, changes = dict(self.state_dict()), {}
+        for name, stack in (("encoder", self.encoder), ("decoder", self.decoder)):
+            attentions = [block.self_attention for block in stack.blocks]
+            if not isinstance(attentions[0], PosNetAttention):
+                continue
+            key = f"{name}_attention"
+            changes[key] = {**getattr(self.geometry, key), "precomputed": True}
+            if not attentions[0].precomputed:
+                vectors = stack.positions.vectors(self.geometry.max_positions, self.lm_head.weight)
+                for index, attention in enumerate(attentions):
+                    table = f"{name}.blocks.{index}.layer.0.self_attention.stored_energies"
+                    tensors[table] = attention.energy_table(vectors)
+        if not changes:
+            raise InputError(
+                "Only aposnet and rposnet have energies that can be precomputed. This model has "
+                f"{self.geometry.encoder_attention['type']} in its encoder and "
+                f"{self.geometry.decoder_attention['type']} in its decoder."
+            )
+        self.build(self.geometry.replace(**changes), initialize=False)
+        self.adopt_weights({name: tensors[name] for name in self.state_dict()})
+        self.train(self.training)

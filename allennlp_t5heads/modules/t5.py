@@ -1,0 +1,174 @@
+"""The encoder-decoder behind the interface of AllenNLP's `T5` module."""
+
+from typing import Any, ClassVar, Dict, List, Optional, Tuple, Type
+
+import torch
+import torch.nn.functional as F
+from allennlp.common import Lazy, Params, Registrable
+from allennlp.modules.transformer.t5 import T5, T5Output
+from allennlp.modules.transformer.transformer_module import TransformerModule
+from allennlp.nn.beam_search import BeamSearch, StateType
+from allennlp.nn.checkpoint import CheckpointWrapper
+from allennlp.nn.parallel import DdpAccelerator
+from torch import Tensor
+
+from allennlp_t5heads.attention import direct, dot_product  # noqa: F401 (they register variants)
+from allennlp_t5heads.attention.products import PLAIN, Products
+from allennlp_t5heads.attention.site import SITES, HeadRecord
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
+from allennlp_t5heads.modules.stack import StackOutput
+from allennlp_t5heads.modules.stepping import Stepper
+
+_IGNORED_LABEL = -100
+
+
+class PretrainedLoader(Registrable):
+    """How `from_pretrained_module` reaches checkpoints without this package importing them."""
+
+    default_implementation = "default"
+
+    def load(
+        self,
+        module_class: Type["T5HeadsModule"],
+        model_name: str,
+        *,
+        load_weights: bool,
+        weights_path: Optional[str],
+        **kwargs: Any,
+    ) -> "T5HeadsModule":
+        raise NotImplementedError
+
+
+@T5.register("t5heads")
+class T5HeadsModule(EncoderDecoder, T5):
+    """T5 with heads of any size. `settings` are the fields of `Geometry`."""
+
+    defaults: ClassVar[Dict[str, Any]] = {}
+
+    def __init__(
+        self,
+        *,
+        beam_search: Optional[Lazy[BeamSearch]] = None,
+        output_attentions: bool = False,
+        output_all_hidden_states: bool = False,
+        checkpoint_wrapper: Optional[CheckpointWrapper] = None,
+        ddp_accelerator: Optional[DdpAccelerator] = None,
+        initialize: bool = True,
+        **settings: Any,
+    ) -> None:
+        # Not the parent's constructor: it builds the stock stacks.
+        TransformerModule.__init__(self)
+        if "model_dim" in settings:  # the parent's name for it
+            settings["hidden_size"] = settings.pop("model_dim")
+        settings = Params(settings).as_dict(quiet=True)
+        self.build(Geometry.from_dict({**self.defaults, **settings}), initialize)
+        self.wrap_blocks(checkpoint_wrapper, ddp_accelerator)
+        self.output_attentions = output_attentions
+        self.output_all_hidden_states = output_all_hidden_states
+        self.model_dim = self.geometry.hidden_size
+        self.pad_token_id = self.geometry.pad_token_id
+        self.eos_token_id = self.geometry.eos_token_id
+        self.decoder_start_token_id = self.geometry.decoder_start_token_id
+        self._tie_word_embeddings = self.geometry.tie_word_embeddings
+        if beam_search is None:
+            max_steps = min(100, self.decoder.positions.limit or 100)
+            self.beam_search = BeamSearch(self.eos_token_id, max_steps=max_steps, beam_size=3)
+        else:
+            self.beam_search = beam_search.construct(end_index=self.eos_token_id)
+
+    @classmethod
+    def from_geometry(
+        cls, geometry: Geometry, initialize: bool = True, **kwargs: Any
+    ) -> "T5HeadsModule":
+        return cls(initialize=initialize, **{**geometry.to_dict(), **kwargs})
+
+    @classmethod
+    def from_pretrained_module(  # type: ignore[override]
+        cls,
+        model_name: str,
+        *,
+        load_weights: bool = True,
+        weights_path: Optional[str] = None,
+        **kwargs: Any,
+    ) -> "T5HeadsModule":
+        """Load a hub name, a folder or an archive. `kwargs` go to the constructor."""
+        loader = PretrainedLoader.by_name("default")()
+        return loader.load(
+            cls, model_name, load_weights=load_weights, weights_path=weights_path, **kwargs
+        )
+
+    def wrap_blocks(self, *wrappers: Any) -> None:
+        """Apply gradient checkpointing or sharding to each block. `None` is skipped."""
+        for wrapper in filter(None, wrappers):
+            for stack in (self.encoder, self.decoder):
+                for index, block in enumerate(stack.blocks):
+                    stack.blocks[index] = wrapper.wrap_module(block)
+
+    def refuse_training_if_precomputed(self) -> None:
+        if self.training and self.is_precomputed:
+            raise InputError(
+                "A precomputed model has lost the weights that training needs. "
+                "Train the archive that it was made from, and precompute again."
+            )
+
+    def search(
+        self, source: StackOutput, beam_search: BeamSearch, products: Products = PLAIN
+    ) -> Tuple[Tensor, Tensor]:
+        """AllenNLP's search: tokens [B, beams, steps] and scores [B, beams], best first."""
+        stepper = Stepper(self.decoder, source, beam_search.beam_size, products)
+
+        def step(tokens: Tensor, state: StateType) -> Tuple[Tensor, StateType]:
+            return self.logits(stepper.for_allennlp(tokens, state), products).log_softmax(-1), state
+
+        start = torch.full_like(stepper.steps, self.decoder_start_token_id)
+        return beam_search.search(start, {}, step)
+
+    def forward(  # type: ignore[override]
+        self,
+        input_ids: Tensor,
+        attention_mask: Optional[Tensor] = None,
+        labels: Optional[Tensor] = None,
+        decoder_attention_mask: Optional[Tensor] = None,
+    ) -> T5Output:
+        """The parent's interface, with full logits. Padding has no loss, and states of zeros."""
+        self.refuse_training_if_precomputed()
+        if labels is None and self.training:
+            raise ValueError("Training needs labels.")
+        weights: Dict[str, List[Tensor]] = {site: [] for site in SITES}
+
+        def keep_weights(record: HeadRecord) -> None:
+            weights[record.site].append(record.weights)
+
+        probe = keep_weights if self.output_attentions else None
+        result: Dict[str, Any] = {}
+
+        def report(stack: str, output: StackOutput, trace: List[Tensor]) -> None:
+            result[f"{stack}_last_hidden_state"] = output.layout.pad(output.hidden)
+            if self.output_all_hidden_states:
+                result[f"{stack}_all_hidden_states"] = [output.layout.pad(h) for h in trace]
+
+        if attention_mask is None:
+            attention_mask = input_ids != self.pad_token_id
+        trace: List[Tensor] = []
+        source = self.encode(input_ids, attention_mask, probe, trace=trace)
+        report("encoder", source, trace)
+        if labels is not None:
+            labels, trace = labels.long(), []
+            counted = labels != _IGNORED_LABEL
+            if decoder_attention_mask is None:
+                counted &= labels != self.pad_token_id
+                # A label ignored in mid-sentence still has a slot that later ones attend to.
+                decoder_attention_mask = counted.flip(1).cumsum(1).flip(1) > 0
+            inputs = self.shift_right(labels.masked_fill(labels < 0, self.pad_token_id))
+            target = self.decode(inputs, decoder_attention_mask, source, probe, trace=trace)
+            report("decoder", target, trace)
+            logits = self.logits(target.hidden)
+            gold = target.layout.pack(labels.masked_fill(~counted, _IGNORED_LABEL))
+            result.update(logits=target.layout.pad(logits), loss=F.cross_entropy(logits, gold))
+        if not self.training:
+            tokens, scores = self.search(source, self.beam_search)
+            result.update(predictions=tokens, predicted_log_probs=scores)
+        result.update({f"{site}_attentions": weights[site] or None for site in SITES})
+        return T5Output(**result)

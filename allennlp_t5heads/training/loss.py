@@ -1,0 +1,93 @@
+"""The output projection and the cross-entropy together, so that the full logits never exist."""
+
+from typing import Any, Iterator, Optional, Tuple
+
+import torch
+from torch import Tensor
+
+from allennlp_t5heads.compat.kernels import product
+
+_CHUNK_LOGITS = 1 << 25  # 128 MB of float32
+_MAX_CHUNK_ROWS = 512
+_TILE_TOKENS = 4096
+
+
+def row_chunks(rows: int, vocabulary: int) -> Iterator[slice]:
+    """Slices of about equal size, each with few enough rows for their logits to be small."""
+    count = -(-rows // max(1, min(_MAX_CHUNK_ROWS, _CHUNK_LOGITS // vocabulary)))
+    for index in range(count):
+        yield slice(rows * index // count, rows * (index + 1) // count)
+
+
+def cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    smoothing: float = 0.0,
+    scale: float = 1.0,
+    dtype: Optional[torch.dtype] = None,
+) -> Tuple[Tensor, Tensor]:
+    """`scale` × the summed loss of the logits `hidden @ weight.T`, multiplied in `dtype`.
+
+    Also returns each token's negative log-probability, without smoothing or a gradient.
+    """
+    return _CrossEntropy.apply(
+        hidden, weight, labels, smoothing, scale, dtype or weight.dtype, torch.is_grad_enabled()
+    )
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradients in the forward pass, while its probabilities are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        smoothing: float,
+        scale: float,
+        dtype: torch.dtype,
+        with_gradients: bool,
+    ) -> Tuple[Tensor, Tensor]:
+        vocabulary = len(weight)
+        grad_hidden = grad_weight = None
+        if with_gradients and ctx.needs_input_grad[0]:
+            grad_hidden = torch.empty_like(hidden)
+        if with_gradients and ctx.needs_input_grad[1]:
+            grad_weight = torch.zeros_like(weight)
+        narrow_weight = weight.to(dtype)
+        surprisals = weight.new_empty(len(hidden))
+        uniform_loss = weight.new_zeros(())
+        for rows in row_chunks(len(hidden), vocabulary):
+            inputs, gold = hidden[rows].to(dtype), labels[rows].unsqueeze(1)
+            scores = product(inputs, narrow_weight).to(weight.dtype)
+            torch.log_softmax(scores, 1, out=scores)
+            surprisals[rows] = -scores.gather(1, gold).squeeze(1)
+            if smoothing:
+                uniform_loss -= scores.sum() / vocabulary
+            if grad_hidden is None and grad_weight is None:
+                continue
+            # The floor keeps denormal numbers, which are slow to multiply, out of the products.
+            errors = scores.clamp_(min=-60).exp_()
+            if smoothing:
+                errors -= smoothing / vocabulary
+            errors.scatter_add_(1, gold, errors.new_full(gold.shape, smoothing - 1))
+            errors = errors.to(dtype)
+            if grad_hidden is not None:
+                grad_hidden[rows] = product(errors, narrow_weight.t()) * scale
+            if grad_weight is not None:
+                for start in range(0, vocabulary, _TILE_TOKENS):
+                    tile = slice(start, start + _TILE_TOKENS)
+                    grad_weight[tile].add_(product(errors[:, tile].t(), inputs.t()), alpha=scale)
+            del scores, errors  # before the next chunk's are allocated
+        ctx.save_for_backward(grad_hidden, grad_weight)
+        ctx.mark_non_differentiable(surprisals)
+        return ((1 - smoothing) * surprisals.sum() + smoothing * uniform_loss) * scale, surprisals
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Tuple[Optional[Tensor], ...]:  # type: ignore[override]
+        gradients = ctx.saved_tensors
+        if grad != 1:
+            gradients = tuple(None if stored is None else stored * grad for stored in gradients)
+        return (*gradients, None, None, None, None, None)

@@ -1,0 +1,119 @@
+"""A batch's loss: cross-entropy on real tokens, with the options that change training."""
+
+from typing import List, NamedTuple, Optional, Tuple
+
+import torch
+import torch.distributed as dist
+from allennlp.common.util import is_distributed
+from torch import Tensor, nn
+
+from allennlp_t5heads.attention.products import PLAIN, Bfloat16Products
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
+from allennlp_t5heads.modules.layers import add_penalties
+from allennlp_t5heads.training.disagreement import Disagreement
+from allennlp_t5heads.training.loss import cross_entropy
+from allennlp_t5heads.training.scheduled_sampling import ScheduledSampling
+
+
+class Tokens(NamedTuple):
+    ids: Tensor  # [B, n]
+    mask: Tensor  # [B, n]
+
+    def rows(self, chosen: List[int]) -> "Tokens":
+        return Tokens(self.ids[chosen], self.mask[chosen])
+
+    def unpadded(self) -> List[List[int]]:
+        return [ids[mask].tolist() for ids, mask in zip(self.ids.cpu(), self.mask.cpu())]
+
+
+class Losses(NamedTuple):
+    total: Tensor  # what training minimises
+    cross_entropy: Tensor  # its first part, with smoothing
+    disagreement: Optional[Tensor]
+    surprisals: Tensor  # [B, n]: each label's negative log-probability, and 0 at padding
+
+
+class Objective(nn.Module):
+    def __init__(
+        self,
+        precision: str = "float32",
+        label_smoothing: float = 0.0,
+        disagreement: Optional[Disagreement] = None,
+        scheduled_sampling: Optional[ScheduledSampling] = None,
+    ) -> None:
+        super().__init__()
+        if not 0 <= label_smoothing < 1:
+            raise InputError(
+                f"label_smoothing is {label_smoothing}, but must be at least 0 and below 1."
+            )
+        self.products = Bfloat16Products() if precision == "bfloat16" else PLAIN
+        self.label_smoothing = label_smoothing
+        self.disagreement = disagreement
+        self.scheduled_sampling = scheduled_sampling
+
+    def forward(
+        self, module: EncoderDecoder, source: Tokens, target: Tokens, counts: bool = True
+    ) -> Losses:
+        """A batch that does not count has a loss of 0. It keeps a rank in step with the others."""
+        source_tokens, target_tokens = self._token_counts(source, target, counts)
+        probe = None
+        if self.training and self.disagreement is not None:
+            probe = self.disagreement.probe(module, source_tokens, target_tokens)
+        encoded = module.encode(*source, probe, self.products)
+        inputs = module.shift_right(target.ids)
+
+        mixer = None
+        if self.training and self.scheduled_sampling is not None:
+            keep = self.scheduled_sampling.count_batch(module)
+            if keep < 1:
+                with torch.no_grad():
+                    first_pass = module.decode(inputs, target.mask, encoded, None, self.products)
+                mixer = self.scheduled_sampling.mixer(module, first_pass, keep, self.products)
+        decoded = module.decode(
+            inputs, target.mask, encoded, probe, self.products, alter_inputs=mixer
+        )
+
+        entropy, surprisals = cross_entropy(
+            module.scale_output(decoded.hidden),
+            module.lm_head.weight,
+            decoded.layout.pack(target.ids),
+            self.label_smoothing,
+            scale=counts / target_tokens,
+            dtype=self.products.dtype,
+        )
+        total, penalty = entropy, add_penalties(encoded.penalty, decoded.penalty)
+        if penalty is not None and self.disagreement is not None:
+            total = entropy - self.disagreement.weight * counts * penalty
+        return Losses(total, entropy, penalty, decoded.layout.pad(surprisals))
+
+    def _token_counts(self, source: Tokens, target: Tokens, counts: bool) -> Tuple[float, float]:
+        """What to divide sums by. Gradients are averaged over ranks, so it is the ranks' mean."""
+        tokens = torch.stack([source.mask.sum(), target.mask.sum()]) * counts
+        ranks = 1
+        if self.training and is_distributed():
+            dist.all_reduce(tokens)
+            ranks = dist.get_world_size()
+        source_tokens, target_tokens = tokens.clamp(min=1).tolist()
+        return source_tokens / ranks, target_tokens / ranks
+
+
+def explain_bad_loss(module: EncoderDecoder, loss: float) -> InputError:
+    """The error for a loss that is not finite, with its likeliest cause."""
+    broken = [name for name, weight in module.named_parameters() if not weight.isfinite().all()]
+    if torch.is_autocast_enabled():
+        cause = (
+            "trainer.use_amp computes in float16, in which T5's activations overflow. Remove it, "
+            'and set model.precision to "bfloat16" instead.'
+        )
+    elif broken:
+        cause = (
+            f"Weights such as {broken[0]} are not finite. If training made them so, lower the "
+            "learning rate or set trainer.grad_norm; if not, the checkpoint is damaged."
+        )
+    else:
+        cause = (
+            "The activations overflowed, most likely because the learning rate is too high. "
+            "Lower it, or set trainer.grad_norm."
+        )
+    return InputError(f"The loss is {loss}, which is not finite. {cause}")
