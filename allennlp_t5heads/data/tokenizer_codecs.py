@@ -3,7 +3,7 @@
 import json
 import re
 from itertools import groupby
-from typing import Any, Dict, Iterator, List, Sequence
+from typing import Iterator, List, Sequence
 
 import tokenizers
 
@@ -13,6 +13,7 @@ from allennlp_t5heads.data.tokenizer_spec import (
     METASPACE,
     SPACE,
     AddedToken,
+    Json,
     TokenizerSpec,
 )
 
@@ -22,14 +23,14 @@ _BYTE_OF_PIECE = {piece: byte for byte, piece in enumerate(BYTE_PIECES)}
 class SubwordCodec:
     """Subwords by the `tokenizers` library. Byte fallback is done here, as 0.12 lacks it."""
 
-    def __init__(self, pipeline: Dict[str, Any], added: List[AddedToken], tokens: List[str]):
+    def __init__(self, pipeline: Json, added: List[AddedToken], tokens: List[str]):
         self._tokens = tokens
         self._backend = _build_backend(pipeline, added)
         model = pipeline["model"]
         self._unk_id = model.get("unk_id")
         byte_ids = map(self._backend.token_to_id, BYTE_PIECES)
-        self._byte_ids = list(byte_ids) if model.get("byte_fallback") else [None]
-        self._falls_back = None not in self._byte_ids
+        self._byte_ids = [index for index in byte_ids if index is not None]
+        self._falls_back = bool(model.get("byte_fallback")) and len(self._byte_ids) == 256
 
     def encode(self, texts: Sequence[str]) -> List[List[int]]:
         rows = encode_ids(self._backend, texts)
@@ -60,7 +61,7 @@ class SubwordCodec:
                 yield index
 
 
-def _build_backend(pipeline: Dict[str, Any], added: List[AddedToken]) -> tokenizers.Tokenizer:
+def _build_backend(pipeline: Json, added: List[AddedToken]) -> tokenizers.Tokenizer:
     description = dict(pipeline)
     decoder = pipeline["decoder"] or {}
     if decoder.get("type") == "Sequence" and SPACE in json.dumps(decoder, ensure_ascii=False):

@@ -1,25 +1,22 @@
 """Reads the tokenizer files of a checkpoint as transformers 5 does, whichever wrote them."""
 
-import base64
 import json
 import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Tuple
 
-from allennlp_t5heads.compat.tokenizers import portable, sentencepiece_schema
+from allennlp_t5heads.compat.tokenizers import portable
+from allennlp_t5heads.data.tokenizer_sentencepiece import damaged, read_sentencepiece, t5_pipeline
 from allennlp_t5heads.data.tokenizer_spec import (
-    METASPACE,
-    SENTINEL,
     SPACE,
     AddedToken,
+    Json,
     TokenizerSpec,
     closing_with,
     model_tokens,
 )
 from allennlp_t5heads.errors import InputError
-
-Json = Dict[str, Any]
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -53,7 +50,7 @@ def read_spec(folder: Path) -> TokenizerSpec:
         if (folder / "tokenizer.json").is_file():
             pipeline, listed = _read_tokenizer_json(folder / "tokenizer.json")
         elif spiece.is_file():
-            pipeline, listed = _read_sentencepiece(spiece, settings, config)
+            pipeline, listed = read_sentencepiece(spiece, settings, config)
         else:
             raise InputError(
                 f"{folder} holds no tokenizer: it needs tokenizer.json, spiece.model, or a "
@@ -101,81 +98,17 @@ def _read_json(path: Path) -> Json:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
-        raise _damaged(path, f"a JSON object ({error})") from None
-
-
-def _damaged(path: Path, expected: str) -> InputError:
-    return InputError(
-        f"{path} is not {expected}. It may be cut short or a Git LFS pointer: fetch it again."
-    )
+        raise damaged(path, f"a JSON object ({error})") from None
 
 
 def _read_tokenizer_json(path: Path) -> Tuple[Json, List[Json]]:
     description = _read_json(path)
     model = description.get("model")
     if not isinstance(model, dict) or not model.get("vocab"):
-        raise _damaged(path, "a tokenizer with a vocabulary")
+        raise damaged(path, "a tokenizer with a vocabulary")
     # Padding and truncation that were on when the file was saved are left behind here.
     pipeline = portable({stage: description.get(stage) for stage in _STAGES})
     return pipeline, description.get("added_tokens") or []
-
-
-def _read_sentencepiece(path: Path, settings: Json, config: Json) -> Tuple[Json, List[Json]]:
-    from google.protobuf.message import DecodeError
-
-    schema = sentencepiece_schema()
-    try:
-        proto = schema.ModelProto.FromString(path.read_bytes())
-    except DecodeError:
-        proto = schema.ModelProto()
-    if not proto.pieces or proto.trainer_spec.model_type != schema.TrainerSpec.UNIGRAM:
-        raise _damaged(path, "a unigram SentencePiece model, as the T5 family uses")
-
-    kinds = schema.ModelProto.SentencePiece
-    vocabulary, listed = [], []
-    for index, piece in enumerate(proto.pieces):
-        vocabulary.append((piece.piece, piece.score))
-        if piece.type in (kinds.CONTROL, kinds.USER_DEFINED):
-            listed.append({"id": index, "content": piece.piece, "special": True})
-
-    # T5 appends 100 sentinels unless told otherwise, but mT5's are pieces and have no room.
-    has_room = config.get("vocab_size", float("inf")) >= len(vocabulary) + 100
-    has_own = any(SENTINEL.fullmatch(piece) for piece, _ in vocabulary)
-    count = settings.get("extra_ids", 100 if has_room and not has_own else 0)
-    known = dict(vocabulary)
-    for name in (f"<extra_id_{number}>" for number in reversed(range(count))):
-        if name not in known:
-            listed.append({"id": len(vocabulary), "content": name, "special": True})
-            vocabulary.append((name, 0.0))
-
-    charsmap = base64.b64encode(proto.normalizer_spec.precompiled_charsmap).decode()
-    model = {
-        "type": "Unigram",
-        "unk_id": proto.trainer_spec.unk_id,
-        "vocab": vocabulary,
-        "byte_fallback": proto.trainer_spec.byte_fallback,
-    }
-    pipeline = _t5_pipeline(model, {"type": "Precompiled", "precompiled_charsmap": charsmap})
-    if model["byte_fallback"] and config.get("model_type") == "umt5":
-        pipeline["decoder"] = {
-            "type": "Sequence",
-            "decoders": [{"type": "ByteFallback"}, METASPACE],
-        }
-    return pipeline, listed
-
-
-def _t5_pipeline(model: Json, normalizer: Optional[Json]) -> Json:
-    steps = (normalizer or {}).get("normalizers", [normalizer or {}])
-    return {
-        "normalizer": next((step for step in steps if step.get("precompiled_charsmap")), None),
-        "pre_tokenizer": {
-            "type": "Sequence",
-            "pretokenizers": [{"type": "WhitespaceSplit"}, METASPACE],
-        },
-        "model": model,
-        "post_processor": None,
-        "decoder": METASPACE,
-    }
 
 
 def _as_transformers_runs_it(
@@ -188,8 +121,8 @@ def _as_transformers_runs_it(
         return pipeline, "PreTrainedTokenizerFast"
     if model.get("unk_id") != _T5_UNKNOWN_ID:
         # T5Tokenizer would take id 2 for unknown, which is MADLAD's end token. We keep the file's.
-        return _t5_pipeline(model, pipeline["normalizer"]), "PreTrainedTokenizerFast"
-    return _t5_pipeline({**model, "byte_fallback": False}, pipeline["normalizer"]), "T5Tokenizer"
+        return t5_pipeline(model, pipeline["normalizer"]), "PreTrainedTokenizerFast"
+    return t5_pipeline({**model, "byte_fallback": False}, pipeline["normalizer"]), "T5Tokenizer"
 
 
 def _with_byt5_defaults(settings: Json) -> Json:

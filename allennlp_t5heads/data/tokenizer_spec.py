@@ -8,6 +8,8 @@ from typing import Any, Dict, List, Optional
 
 from allennlp_t5heads.compat.tokenizers import portable
 
+Json = Dict[str, Any]
+
 SPACE = "▁"  # how SentencePiece writes a space
 SENTINEL = re.compile(SPACE + r"?<extra_id_\d+>")
 BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -32,7 +34,7 @@ class TokenizerSpec:
     """Everything that decides a tokenizer's ids and text."""
 
     # The stages of a tokenizer.json, from normalizer to decoder. None for ByT5, which has none.
-    pipeline: Optional[Dict[str, Any]]
+    pipeline: Optional[Json]
     added: List[AddedToken]
     # The class with which transformers gives the same ids as we do.
     tokenizer_class: str = "PreTrainedTokenizerFast"
@@ -60,7 +62,7 @@ class TokenizerSpec:
         if self.sentencepiece_model is not None:
             (folder / "spiece.model").write_bytes(self.sentencepiece_model)
 
-    def _settings(self) -> Dict[str, Any]:
+    def _settings(self) -> Json:
         named = (self.pad_token, self.eos_token, self.unk_token)
         others = [t.content for t in self.added if t.special and t.content not in named]
         settings = {
@@ -81,7 +83,7 @@ class TokenizerSpec:
         return {key: value for key, value in settings.items() if value is not None}
 
 
-def model_tokens(pipeline: Optional[Dict[str, Any]]) -> List[str]:
+def model_tokens(pipeline: Optional[Json]) -> List[str]:
     """The tokens that come before any added ones, at the index of their ids."""
     if pipeline is None:
         return ["<pad>", "</s>", "<unk>", *BYTE_PIECES]
@@ -91,7 +93,7 @@ def model_tokens(pipeline: Optional[Dict[str, Any]]) -> List[str]:
     return sorted(vocabulary, key=vocabulary.__getitem__)
 
 
-def closing_with(token: str, token_id: int) -> Dict[str, Any]:
+def closing_with(token: str, token_id: int) -> Json:
     """The post-processor that ends every text with this token."""
     end = {"SpecialToken": {"id": token, "type_id": 0}}
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")

@@ -2,15 +2,19 @@
 
 import dataclasses
 import unicodedata
-from typing import Any, Dict, Iterable, List, Set
+from typing import Dict, Iterable, List, Set
 
 from more_itertools import chunked
 
 from allennlp_t5heads.data.tokenizer import TextTokenizer
-from allennlp_t5heads.data.tokenizer_spec import BYTE_PIECES, SPACE, TokenizerSpec, model_tokens
+from allennlp_t5heads.data.tokenizer_spec import (
+    BYTE_PIECES,
+    SPACE,
+    Json,
+    TokenizerSpec,
+    model_tokens,
+)
 from allennlp_t5heads.errors import InputError
-
-Json = Dict[str, Any]
 
 _TEXTS_PER_BATCH = 1024
 
@@ -61,10 +65,11 @@ def restrict(tokenizer: TextTokenizer, kept: List[int]) -> TextTokenizer:
         model["vocab"] = [model["vocab"][index] for index in inside]
         model["unk_id"] = new_ids.get(model["unk_id"])
     closing = _renumbered(pipeline["post_processor"], new_ids)
+    added = [token for token in tokenizer.spec.added if token.id in new_ids]
     spec = dataclasses.replace(
         tokenizer.spec,
         pipeline={**pipeline, "model": model, "post_processor": closing},
-        added=[dataclasses.replace(token, id=new_ids[token.id]) for token in tokenizer.spec.added],
+        added=[dataclasses.replace(token, id=new_ids[token.id]) for token in added],
         sentencepiece_model=None,  # it would still give the old ids
     )
     return TextTokenizer(spec)
