@@ -21,7 +21,8 @@ _KANA = r"\p{Hiragana}\p{Katakana}"
 _UNSPACED = rf"\p{{Han}}{_KANA}\p{{Thai}}\p{{Lao}}\p{{Khmer}}\p{{Myanmar}}\p{{Tibetan}}"
 _UNSPACED_LETTER = rf"[[\p{{L}}\p{{Nl}}]&&[{_UNSPACED}]]"
 _SPACED_LETTER = rf"[[\p{{L}}\p{{Nd}}]--{_UNSPACED_LETTER}]"
-_ROUGE_TOKEN = regex.compile(rf"(?V1){_UNSPACED_LETTER}\p{{M}}*|(?:{_SPACED_LETTER}\p{{M}}*)+")
+_MARKS = r"[[\p{Mn}\p{Mc}]--\p{Variation_Selector}]*"  # accents and vowel signs, but not emoji's
+_ROUGE_TOKEN = regex.compile(f"(?V1){_UNSPACED_LETTER}{_MARKS}|(?:{_SPACED_LETTER}{_MARKS})+")
 
 T = TypeVar("T")
 

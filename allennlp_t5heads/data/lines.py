@@ -90,7 +90,7 @@ def undecodable(path: PathLike, encoding: str, line: int, error: UnicodeError) -
 
 def excerpt(text: str, length: int = 120) -> str:
     """The start of a user's text, quoted so that tabs and line breaks show in a message."""
-    return repr(text if len(text) <= length else text[:length] + "…")
+    return repr(text if len(text) <= length else text[:length] + "...")
 
 
 def _check_first_line(path: PathLike, line: str) -> None:

@@ -4,8 +4,9 @@ import os
 import re
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence
 
+from allennlp_t5heads.data.columns import FieldName, find_columns
 from allennlp_t5heads.data.json_records import (
     JSON_EXTENSIONS,
     missing_field,
@@ -13,19 +14,8 @@ from allennlp_t5heads.data.json_records import (
     texts_at,
 )
 from allennlp_t5heads.data.lines import DEFAULT_ENCODING, excerpt, extension, read_lines
-from allennlp_t5heads.data.tables import (
-    HEADER_ROWS,
-    TABLE_EXTENSIONS,
-    Row,
-    Table,
-    find_header,
-    usual_width,
-)
+from allennlp_t5heads.data.tables import Table, is_table
 from allennlp_t5heads.errors import InputError
-
-FieldName = Union[int, str]
-
-_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
 class Pair(NamedTuple):
@@ -48,7 +38,9 @@ class Lines:
             self.first.append(line)
 
     def __str__(self) -> str:
-        numbers = ", ".join(map(str, self.first)) + (", …" if self.count > len(self.first) else "")
+        numbers = ", ".join(map(str, self.first)) + (
+            " and more" if self.count > len(self.first) else ""
+        )
         return f"line {numbers}" if self.count == 1 else f"lines {numbers}"
 
 
@@ -124,6 +116,9 @@ class PairFormat:
             )
         if extension(path) in JSON_EXTENSIONS:
             return self._json_rows(path)
+        if self.prediction and not is_table(path, self.encoding):
+            findings.layout = "Read as plain text, one source a line."
+            return self._parallel_rows([path])
         return self._table_rows(path, findings)
 
     def _parallel_files(self, path: str) -> List[str]:
@@ -173,98 +168,26 @@ class PairFormat:
         fields = [self.source_field, *self.target_fields]
         names = [name for name in fields if isinstance(name, str)]
         table = Table(path, self.encoding, self.quoting, names)
-        if self.prediction and _is_plain_text(table):
-            findings.layout = "Read as plain text, one source a line."
-            yield from self._parallel_rows([path])
-            return
-        header = find_header(table.opening, names)
-        if header is None and self.prediction and isinstance(self.source_field, str):
-            header = find_header(table.opening, [self.source_field])
-        if header is None:
-            columns, width = self._unnamed_columns(table, bool(names))
-        else:
-            columns, width = self._named_columns(table, header), header.width
+        columns = find_columns(table, fields, needs_targets=not self.prediction)
+        header = columns.header
+        if header is not None:
             findings.layout = f"The header is line {header.line}."
-
         for row in table.rows:
             if header is not None and row.line <= header.line:
                 continue
             if header is not None and row.cells == header.cells and not self.prediction:
                 findings.skip("the header again", row.line)
                 continue
-            if len(row.cells) > width and row.width > width:
-                raise _too_wide(table, row, width)
-            texts = [row.cells[index] if index < len(row.cells) else "" for index in columns]
-            if not table.quoted and any(map(_QUOTED_CELL.fullmatch, texts)):
+            source, *targets = columns.texts(table, row)
+            references = [text for text in targets if text]
+            if not table.quoted and row.looks_quoted:
                 findings.quoted.add(row.line)
-            if not findings.layout and all(texts[: 1 if self.prediction else 2]):
-                shown = " → ".join(excerpt(text) for text in texts if text)
+            if not findings.layout and source and (references or self.prediction):
+                shown = " -> ".join(map(excerpt, [source, *references]))
                 missing = f"No header names {' and '.join(names)}" if names else "No header"
                 findings.layout = f"{missing}, so line {row.line} is read as data: {shown}"
-            yield Pair(texts[0], [text for text in texts[1:] if text], row.line)
-
-    def _named_columns(self, table: Table, header: Row) -> List[int]:
-        """The source's column, then the targets'. Columns of one name are several references."""
-        source, *targets = (
-            [name] if isinstance(name, int) else header.columns(name)
-            for name in (self.source_field, *self.target_fields)
-        )
-        if len(source) > 1:
-            raise InputError(
-                f'{table.path}, line {header.line}: several columns are named "{self.source_field}".'
-                " Rename all but one."
-            )
-        return source + [index for columns in targets for index in columns]
-
-    def _unnamed_columns(self, table: Table, has_names: bool) -> Tuple[List[int], int]:
-        """The columns to read in a table without a header, and the most that a row may have."""
-        rows = [row for row in table.opening if row.width]
-        if not rows:
-            return [0, 1], 2
-        width = usual_width(rows)
-        if not has_names:
-            columns = [int(name) for name in (self.source_field, *self.target_fields)]
-            # Empty cells count here: a column of notes may be filled on a few rows only.
-            width = max(width, min(len(row.cells) for row in rows))
-            if max(columns) < width or (self.prediction and columns[0] < width):
-                return columns, width
-        if width == 1 and self.prediction:
-            # In a CSV file of sources alone, a second cell is a comma that was not quoted.
-            return [0, 1], 1 if table.is_csv and len(rows[0].cells) == 1 else 2
-        if width == 2 and has_names:
-            return [0, 1], 2
-        raise InputError(
-            f"{table.path} has {width} column(s), and none of its first {HEADER_ROWS} rows names "
-            f"{self.source_field!r} and {', '.join(map(repr, self.target_fields))}. Its first row "
-            f"is {excerpt(table.delimiter.join(rows[0].cells), 300)}. Set the reader's "
-            "`source_field` and `target_field` to column names, or to column numbers from 0."
-            + ("" if width > 1 else _ONE_COLUMN_HINT)
-        )
-
-
-_ONE_COLUMN_HINT = (
-    " Columns are separated by commas or semicolons in a .csv file, and by tabs in any other; "
-    "JSON needs the extension .json or .jsonl, and parallel files need `source_suffix`."
-)
+            yield Pair(source, references, row.line)
 
 
 def _plain_or_gzipped(path: str) -> str:
     return path + ".gz" if not os.path.exists(path) and os.path.exists(path + ".gz") else path
-
-
-def _is_plain_text(table: Table) -> bool:
-    """Whether a file that is not named as a table lacks tabs in most of its opening rows."""
-    rows = [row for row in table.opening if row.width]
-    tabbed = sum(len(row.cells) > 1 for row in rows)
-    return extension(table.path) not in TABLE_EXTENSIONS and 2 * tabbed <= len(rows)
-
-
-def _too_wide(table: Table, row: Row, width: int) -> InputError:
-    if table.quoted:
-        remedy = f"Put a text that holds {table.delimiter!r} in double quotes."
-    else:
-        remedy = "Remove the stray tab, or set `quoting: true` if such texts are in quotes."
-    return InputError(
-        f"{table.path}, line {row.line}: the row has {row.width} columns where the table has "
-        f"{width}: {excerpt(table.delimiter.join(row.cells))}. {remedy}"
-    )

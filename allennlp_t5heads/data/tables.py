@@ -1,6 +1,7 @@
 """TSV and CSV files as streams of rows, and the rule that finds their header."""
 
 import csv
+import re
 from collections import Counter
 from itertools import chain, islice
 from typing import Iterable, Iterator, List, NamedTuple, Optional, Sequence
@@ -11,6 +12,7 @@ from allennlp_t5heads.errors import InputError
 TABLE_EXTENSIONS = (".tsv", ".tab", ".csv")
 HEADER_ROWS = 10
 _SAMPLE_LINES = 100
+_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
 class Row(NamedTuple):
@@ -24,6 +26,13 @@ class Row(NamedTuple):
         while width and not self.cells[width - 1]:
             width -= 1
         return width
+
+    @property
+    def looks_quoted(self) -> bool:
+        """Whether a cell is in CSV-style quotes, or the row breaks off inside such a cell."""
+        if len(self.cells) == 1 and self.cells[0].startswith('"') and self.cells[0].count('"') % 2:
+            return True
+        return any(map(_QUOTED_CELL.fullmatch, self.cells))
 
     def columns(self, name: str) -> List[int]:
         """The columns that have this name, if the row is a header."""
@@ -81,6 +90,14 @@ class Table:
                 'quote, and write a quote within a quoted cell as "". In a .tsv file without '
                 "`quoting`, quotes are ordinary text."
             ) from None
+
+
+def is_table(path: PathLike, encoding: str) -> bool:
+    """Whether a file is named as a table, or has a tab in most of its opening lines."""
+    if extension(path) in TABLE_EXTENSIONS:
+        return True
+    lines = [line for line in islice(read_lines(path, encoding), _SAMPLE_LINES) if line.strip()]
+    return 2 * sum("\t" in line for line in lines) > len(lines)
 
 
 def find_header(rows: Sequence[Row], names: Sequence[str]) -> Optional[Row]:
