@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import re
+import zipfile
 from pathlib import Path
 from typing import Any, Dict, Mapping, Optional, Tuple, Type
 
@@ -106,6 +107,7 @@ def _latest_checkpoint(run: Path) -> Optional[Path]:
         for weights in run.glob("model_state_*.th")
         if re.fullmatch(r"model_state_e\d+_b\d+", weights.stem)
         and weights.with_name(weights.name.replace("model", "training")).exists()
+        and zipfile.is_zipfile(weights)  # not if a kill cut it off
     ]
     return max(whole, key=lambda weights: weights.stat().st_mtime_ns, default=None)
 

@@ -17,6 +17,7 @@ from allennlp_t5heads.checkpoints.weight_files import (
     read_weight_file,
     stored_names,
 )
+from allennlp_t5heads.data.prefix import with_inherited_prefix
 from allennlp_t5heads.data.tokenizer_files import TOKENIZER_FILES
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
@@ -97,7 +98,7 @@ class PublishedSource(Source):
         if tied and not may_be_tied:
             raise InputError(
                 f"{origin} is incomplete: its config.json says that the output matrix is not tied "
-                f"to the embeddings (tie_word_embeddings), but {published.OUTPUT_MATRIX} is missing."
+                "to the embeddings (tie_word_embeddings), but lm_head.weight is missing."
             )
         geometry = published.refine_by_names(geometry, self._settings, tensors)
         measured = published.measured_keys(tensors)
@@ -119,8 +120,8 @@ class TrainedSource(Source):
         self.name = name
         self.folder = folder
         if (folder / "config.json").is_file():
-            self.config = read_json_object(folder / "config.json")
-        if has_bundle(folder):
+            self.config = with_inherited_prefix(read_json_object(folder / "config.json"), folder)
+        if has_bundle(folder):  # at once, so that a newer format is refused before anything else
             self.module_type, self.geometry = read_bundle(folder, name)
 
     @property
@@ -133,11 +134,17 @@ class TrainedSource(Source):
     def read_weights(
         self, path: Optional[PathLike] = None, overridden: Collection[str] = ()
     ) -> Tensors:
+        tied = self.geometry.tie_word_embeddings
+        tensors = self._read(path, tied)
+        if tied and published.OUTPUT_MATRIX in tensors:
+            raise InputError(f"{self.name} is tied, but its weights hold a separate output matrix.")
+        return tensors
+
+    def _read(self, path: Optional[PathLike], may_be_tied: bool) -> Tensors:
         file = Path(path) if path else self._weights_file()
         # A run that is still going rewrites its files, but nothing rewrites an unpacked archive.
         tensors = _module_tensors(read_weight_file(file, mmap=file.name == WEIGHTS_FILE))
-        tensors = published.rename_and_tie(tensors, self.geometry.tie_word_embeddings, self.name)
-        return as_float32(tensors, self.name)
+        return as_float32(published.rename_and_tie(tensors, may_be_tied, self.name), self.name)
 
     def _weights_file(self) -> Path:
         for filename in (WEIGHTS_FILE, "best.th"):
@@ -178,8 +185,7 @@ class StockSource(TrainedSource):
         self, path: Optional[PathLike] = None, overridden: Collection[str] = ()
     ) -> Tensors:
         # Whether the stock model tied its matrices depended on the release of transformers.
-        self.geometry = self.geometry.replace(tie_word_embeddings=True)
-        tensors = super().read_weights(path)
+        tensors = self._read(path, may_be_tied=True)
         tied = published.OUTPUT_MATRIX not in tensors
         self.geometry = self.geometry.replace(tie_word_embeddings=tied)
         return tensors

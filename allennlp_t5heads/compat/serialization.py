@@ -12,6 +12,7 @@ import torch
 _LOAD_OPTIONS = inspect.signature(torch.load).parameters
 _TENSOR_BUILDERS = {
     ("collections", "OrderedDict"),
+    ("torch", "Size"),
     ("torch._utils", "_rebuild_parameter"),
     ("torch._utils", "_rebuild_tensor"),
     ("torch._utils", "_rebuild_tensor_v2"),

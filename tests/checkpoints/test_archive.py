@@ -1,0 +1,164 @@
+"""Archives and run folders: self-contained, versioned, safe to unpack, and good to go on from."""
+
+import io
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from allennlp.models import load_archive
+
+from allennlp_t5heads.checkpoints import source as source_file
+from allennlp_t5heads.checkpoints.assembly import assemble
+from allennlp_t5heads.checkpoints.bundle import MANIFEST
+from allennlp_t5heads.checkpoints.source import open_source
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.predictor import T5HeadsPredictor
+from support.checkpoint_edits import copy_checkpoint
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format_1"
+
+
+def assert_same_weights(module, other):
+    expected = other.state_dict()
+    assert module.state_dict().keys() == expected.keys()
+    assert all(torch.equal(weight, expected[name]) for name, weight in module.state_dict().items())
+
+
+def repacked(archive, target, edit):
+    """A copy of an archive, after `edit` has changed its unpacked files."""
+    folder = shutil.copytree(open_source(archive).folder, target.with_name("unpacked"))
+    edit(folder)
+    with tarfile.open(target, "w:gz") as copy:
+        copy.add(folder, arcname=".")
+    return target
+
+
+@pytest.fixture(scope="module")
+def orphan(tiny_checkpoint, tiny_config, run_allennlp, tmp_path_factory):
+    """A run folder whose base checkpoint is gone, and what training it printed."""
+    folder = tmp_path_factory.mktemp("orphan")
+    base = copy_checkpoint(tiny_checkpoint, folder / "base")
+    result = run_allennlp("train", tiny_config(folder, model_name=base), "-s", folder / "run")
+    shutil.rmtree(base)
+    return folder / "run", result.stdout + result.stderr
+
+
+@pytest.mark.classic
+def test_an_archive_needs_no_base_and_its_weights_are_read_once(orphan, monkeypatch):
+    run, _ = orphan
+    reads, load = [], torch.load
+    monkeypatch.setattr(torch, "load", lambda path, **kw: reads.append(path) or load(path, **kw))
+    monkeypatch.setattr(source_file, "locate_on_hub", pytest.fail)
+    model = load_archive(run / "model.tar.gz").model
+    assert [Path(path).name for path in reads] == ["weights.th"]
+    saved = load(run / "best.th")
+    assert all(torch.equal(weight, saved[name]) for name, weight in model.state_dict().items())
+
+
+def test_the_bundle_causes_no_warning(orphan):
+    run, output = orphan
+    assert "is not empty" not in output + (run / "out.log").read_text()
+
+
+def test_recovery_needs_no_base(orphan, run_allennlp, tmp_path):
+    run = shutil.copytree(orphan[0], tmp_path / "run")
+    config = json.loads((run / "config.json").read_text())
+    config["trainer"]["num_epochs"] = 2
+    (run / "config.json").write_text(json.dumps(config))
+    result = run_allennlp("train", run / "config.json", "-s", run, "--recover")
+    assert json.loads((run / "metrics.json").read_text())["epoch"] == 1
+    assert "is not empty" not in result.stdout + result.stderr
+
+
+def test_recovery_before_the_first_checkpoint_starts_from_the_base(tiny_checkpoint, tmp_path):
+    first, _ = assemble(tiny_checkpoint, serialization_dir=tmp_path)
+    for kind in ("model", "training"):
+        (tmp_path / f"{kind}_state_e0_b2.th").write_bytes(b"cut off")
+    assert_same_weights(assemble(tiny_checkpoint, serialization_dir=tmp_path)[0], first)
+
+
+@pytest.mark.parametrize("name", ["model.tar.gz", "."])
+def test_training_goes_on_from_an_archive_or_a_run(
+    orphan, tiny_config, run_allennlp, tmp_path, name
+):
+    earlier = orphan[0] / name
+    config = tiny_config(tmp_path, model_name=earlier, module={"dropout": 0.25}, metrics=[])
+    run_allennlp("train", config, "-s", tmp_path / "run", "-o", '{"trainer.optimizer.lr": 0}')
+    later, _ = assemble(tmp_path / "run" / "model.tar.gz")
+    assert later.geometry.dropout == 0.25
+    assert_same_weights(later, load_archive(earlier).model.t5)
+
+
+def test_an_archive_is_unpacked_once(tiny_archive):
+    assert open_source(tiny_archive).folder == open_source(str(tiny_archive)).folder
+
+
+@pytest.mark.classic
+def test_format_1_still_opens():
+    expected = json.loads((FORMAT_1 / "expected.json").read_text(encoding="utf-8"))
+    predictor = T5HeadsPredictor.load(str(FORMAT_1 / "model.tar.gz"))
+    sources, texts = expected["sources"], expected["predictions"]
+    assert predictor.generate(sources, beam_size=1, max_steps=40) == texts
+    assert predictor.score(sources, texts) == pytest.approx(expected["scores"], abs=1e-3)
+
+
+def set_newer_format(folder):
+    (folder / MANIFEST).write_text(json.dumps({"format_version": 2, "layout": "unknown"}))
+
+
+@pytest.mark.parametrize("load", [assemble, load_archive])
+@pytest.mark.parametrize(
+    "edit, message",
+    [
+        (set_newer_format, "archive format 2.*up to 1. Upgrade"),
+        (lambda folder: (folder / MANIFEST).write_text("{}"), "damaged"),
+        (lambda folder: (folder / MANIFEST).unlink(), "t5heads.json is missing"),
+        (lambda folder: shutil.rmtree((folder / MANIFEST).parent), ".t5heads is missing"),
+        (lambda folder: (folder / "weights.th").write_bytes(b"PK\3\4"), "cut short"),
+        (lambda folder: (folder / "weights.th").unlink(), "no weights|does not exist"),
+    ],
+)
+def test_a_broken_archive_is_named(tiny_archive, tmp_path, edit, message, load):
+    with pytest.raises(InputError, match=message):
+        load(repacked(tiny_archive, tmp_path / "model.tar.gz", edit))
+
+
+@pytest.mark.classic
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: content[: len(content) // 2],
+        lambda content: content[:-8] + bytes(4) + content[-4:],
+        lambda content: b"plain text",
+        lambda content: b"",
+    ],
+    ids=["half", "checksum", "text", "empty"],
+)
+def test_a_damaged_archive_is_named(tiny_archive, tmp_path, damage):
+    (tmp_path / "model.tar.gz").write_bytes(damage(tiny_archive.read_bytes()))
+    with pytest.raises(InputError, match="model.tar.gz is not a model archive.*damaged"):
+        open_source(tmp_path / "model.tar.gz")
+
+
+def test_an_archive_of_another_model_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model": {"type": "crf_tagger"}}))
+    with pytest.raises(InputError, match="'crf_tagger', not a T5"):
+        open_source(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["parent", "absolute", "symbolic link", "hard link"])
+def test_nothing_is_unpacked_outside_the_folder(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    outside = tmp_path / "outside"
+    member = tarfile.TarInfo({"parent": "../outside", "absolute": str(outside)}.get(kind, "link"))
+    if "link" in kind:
+        member.type = tarfile.SYMTYPE if kind == "symbolic link" else tarfile.LNKTYPE
+        member.linkname = str(outside)
+    with tarfile.open(tmp_path / "model.tar.gz", "w:gz") as archive:
+        archive.addfile(member, io.BytesIO())
+    with pytest.raises(InputError, match="unsafe"):
+        open_source(tmp_path / "model.tar.gz")
+    assert not outside.exists()

@@ -1,0 +1,199 @@
+"""What a published checkpoint is taken to be, and what is said when it is broken."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from allennlp_t5heads.checkpoints.assembly import assemble
+from allennlp_t5heads.checkpoints.source import open_source
+from allennlp_t5heads.errors import InputError
+from support.checkpoint_edits import DELETE, assert_same_logits, copy_checkpoint, stored_tensors
+from support.checkpoints import reference_model
+
+OLD_UNTIED = {"tie_word_embeddings": False, "scale_decoder_outputs": DELETE}
+OLD_TIED = {"tie_word_embeddings": DELETE, "scale_decoder_outputs": DELETE}
+NEW_UNSCALED = {"tie_word_embeddings": True, "scale_decoder_outputs": False}
+NEW_SCALED = {"tie_word_embeddings": True, "scale_decoder_outputs": True}
+QUERY = "decoder.block.1.layer.1.EncDecAttention.q.weight"
+
+
+@pytest.mark.classic
+@pytest.mark.parametrize(
+    "config, output_matrix, tied, scaled",
+    [
+        (OLD_UNTIED, "own", False, False),
+        (OLD_UNTIED, "alias", False, False),
+        (OLD_TIED, "absent", True, True),
+        (OLD_TIED, "alias", True, True),
+        (OLD_TIED, "copy", True, True),
+        (OLD_TIED, "alone", True, True),
+        (NEW_UNSCALED, "own", False, False),
+        (NEW_UNSCALED, "absent", True, False),
+        (NEW_SCALED, "own", False, True),
+        ({**NEW_SCALED, "model_type": "mt5"}, "own", False, False),
+        ({**NEW_SCALED, "model_type": "mt5"}, "absent", True, False),
+    ],
+)
+def test_tying_and_scaling_are_two_facts(
+    tiny_checkpoint, tmp_path, config, output_matrix, tied, scaled
+):
+    tensors = stored_tensors(tiny_checkpoint)
+    shared = tensors["shared.weight"]
+    if output_matrix == "absent":
+        del tensors["lm_head.weight"]
+    elif output_matrix != "own":
+        tensors["lm_head.weight"] = shared.clone() if output_matrix == "copy" else shared
+    if output_matrix == "alone":
+        del tensors["shared.weight"]
+    folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy", tensors, "bin", **config)
+    module, _ = assemble(folder)
+    assert (module.geometry.tie_word_embeddings, module.geometry.scale_output) == (tied, scaled)
+    assert (module.lm_head.weight.data_ptr() == module.token_embeddings.weight.data_ptr()) == tied
+    assert torch.equal(module.lm_head.weight, tensors.get("lm_head.weight", shared))
+
+
+def test_an_original_t5_with_its_short_config_and_unused_table(make_checkpoint, tmp_path):
+    original = make_checkpoint("t5")
+    tensors = stored_tensors(original)
+    unused = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+    tensors[unused] = torch.randn(32, 4)
+    tensors["encoder.embed_tokens.weight"] = tensors["shared.weight"].clone()
+    newer = """num_decoder_layers feed_forward_proj dense_act_fn is_gated_act model_type
+        relative_attention_max_distance decoder_start_token_id""".split()
+    changes = {**OLD_TIED, **dict.fromkeys(newer, DELETE)}
+    folder = copy_checkpoint(original, tmp_path / "old", tensors, **changes)
+    torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    (folder / "model.safetensors").unlink()
+    assert_same_logits(assemble(folder)[0], reference_model(original))
+
+
+@pytest.mark.parametrize("form", ["safetensors", "bin"])
+def test_umt5_is_known_by_its_tables(make_checkpoint, tmp_path, form):
+    umt5 = make_checkpoint("umt5")
+    anonymous = dict.fromkeys(["model_type", "architectures"], DELETE)
+    folder = copy_checkpoint(umt5, tmp_path / "anonymous", form=form, **anonymous)
+    assert_same_logits(assemble(folder)[0], reference_model(umt5))
+    with pytest.raises(InputError, match="table in every layer.*model_type"):
+        assemble(copy_checkpoint(umt5, tmp_path / "mislabelled", form=form, model_type="mt5"))
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"d_kv": 16}, "d_kv is 16 in config.json, but 8 in the weights"),
+        ({"num_heads": 4, "d_kv": 6}, "num_heads is 4 in config.json, but 3 in the weights"),
+        ({"num_layers": 1}, "num_layers is 1 in config.json, but 2"),
+        ({"num_decoder_layers": 5}, "num_decoder_layers is 5 in config.json, but 2"),
+        ({"feed_forward_proj": "relu", "is_gated_act": DELETE}, "not gated, but the weights are"),
+        ({"d_kv": DELETE}, "config.json lacks d_kv"),
+        ({"d_model": "wide"}, "in config.json, d_model is 'wide'"),
+        ({"dense_act_fn": "mish"}, "activation 'mish'"),
+        ({"model_type": "bart"}, "'bart' model, not one of the T5 family"),
+        ({"model_type": "longt5"}, "'longt5' model"),
+        ({"model_type": DELETE, "architectures": ["BertModel"]}, "'BertModel' model"),
+        ({"model_type": "umt5"}, r"blocks\.1.*relative_attention_bias"),
+        ({"eos_token_id": 7}, "ends a text with id 1, but the model's eos_token_id is 7"),
+    ],
+)
+def test_a_wrong_config_is_named(tiny_checkpoint, tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        assemble(copy_checkpoint(tiny_checkpoint, tmp_path / "copy", **changes))
+
+
+@pytest.mark.parametrize(
+    "edit, message",
+    [
+        (lambda t: t.pop(QUERY), r"decoder\.blocks\.1.*query"),
+        (lambda t: t.update({QUERY: t[QUERY][:5]}), r"decoder\.blocks\.1.*query"),
+        (lambda t: t.update({"adapter.weight": torch.ones(2)}), "adapter.weight"),
+        (lambda t: t.pop("lm_head.weight"), "not tied.*lm_head.weight is missing"),
+        (lambda t: t.pop("shared.weight"), "token_embeddings.weight"),
+        (lambda t: t.update({QUERY: t[QUERY].to(torch.int8)}), "int8. Quantized"),
+        (lambda t: [t.pop(name) for name in list(t) if "decoder" in name], "no T5 decoder"),
+        (
+            lambda t: t.update({"encoder.embed_tokens.weight": -t["shared.weight"]}),
+            "encoder.embed_tokens.weight differs",
+        ),
+    ],
+)
+def test_a_wrong_tensor_is_named(tiny_checkpoint, tmp_path, edit, message):
+    tensors = stored_tensors(tiny_checkpoint)
+    edit(tensors)
+    with pytest.raises(InputError, match=message):
+        assemble(copy_checkpoint(tiny_checkpoint, tmp_path / "copy", tensors, **OLD_UNTIED))
+
+
+@pytest.mark.classic
+@pytest.mark.parametrize("filename", ["model.safetensors", "pytorch_model.bin", "config.json"])
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (lambda content: content[: len(content) // 2], "cut short|JSON"),
+        (lambda content: b"", "cut short|JSON"),
+        (lambda content: b"<html>Sign in</html>", "damaged|JSON"),
+        (lambda content: b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+    ],
+    ids=["half", "empty", "web page", "pointer"],
+)
+def test_a_damaged_file_is_named(tiny_checkpoint, tmp_path, filename, damage, message):
+    form = "bin" if filename.endswith("bin") else "safetensors"
+    file = copy_checkpoint(tiny_checkpoint, tmp_path / "copy", form=form) / filename
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(InputError, match=f"{filename}.*({message})"):
+        assemble(file.parent)
+
+
+@pytest.mark.parametrize(
+    "filename, message",
+    [
+        ("model-2-of-2.safetensors", "incomplete: model-2-of-2.safetensors is missing"),
+        ("model.safetensors.index.json", "no PyTorch weights"),
+        ("config.json", "incomplete: config.json is missing"),
+    ],
+)
+def test_a_missing_file_is_named(tiny_checkpoint, tmp_path, filename, message):
+    folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy", shards=2)
+    (folder / filename).unlink()
+    with pytest.raises(InputError, match=message):
+        assemble(folder)
+
+
+def test_an_index_cannot_point_outside_its_folder(tiny_checkpoint, tmp_path):
+    folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy", shards=2)
+    index = {"weight_map": {"shared.weight": "../other.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(InputError, match="files in its folder"):
+        assemble(folder)
+
+
+@pytest.mark.parametrize("name", ["run/model.tar.gz", "./nowhere", "runs/a/b", ""])
+def test_a_mistyped_path_is_not_sought_on_the_hub(name):
+    with pytest.raises(InputError, match="does not exist"):
+        open_source(name)
+
+
+@pytest.mark.classic
+@pytest.mark.parametrize("form", ["safetensors", "bin"])
+def test_training_never_writes_through_to_the_file(tiny_checkpoint, tmp_path, form):
+    folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy", form=form)
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    trained, _ = assemble(folder)
+    for weight in trained.parameters():
+        weight.data.add_(1.0)
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+    assert_same_logits(assemble(folder)[0], reference_model(tiny_checkpoint))
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
+def test_safetensors_are_mapped_not_copied(tiny_checkpoint, tmp_path):
+    folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy")
+    module, _ = assemble(folder)
+    mappings = Path("/proc/self/maps").read_text().splitlines()
+    ranges = [
+        range(*(int(address, 16) for address in line.split()[0].split("-")))
+        for line in mappings
+        if str(folder) in line
+    ]
+    assert all(any(w.data_ptr() in mapped for mapped in ranges) for w in module.parameters())
