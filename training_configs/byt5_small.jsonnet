@@ -4,7 +4,7 @@ local config = import 't5heads.libsonnet';
 
 config(
   model='google/byt5-small',
-  prefix='',
+  prefix=null,  // or a text to put before every source
   epochs=5,
   rate=5e-4,
   device=null,  // the first GPU if there is one; -1 is the CPU

@@ -6,7 +6,7 @@ local config = import 't5heads.libsonnet';
 
 config(
   model='google/flan-t5-small',
-  prefix='',
+  prefix=null,  // or a text to put before every source
   epochs=3,
   rate=3e-4,
   device=[-1, -1],  // two CPU processes, over gloo; [0, 1] is two GPUs, over NCCL

@@ -5,7 +5,7 @@ local config = import 't5heads.libsonnet';
 
 config(
   model=std.extVar('MODEL'),
-  prefix='',
+  prefix=null,  // a text to put before every source; null keeps an archive's own
   epochs=3,
   rate=3e-4,  // 1e-4 suits billions of parameters, and 1e-3 a small model that knows no task yet
   device=null,  // the first GPU if there is one; -1 is the CPU

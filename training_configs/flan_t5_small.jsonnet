@@ -4,7 +4,7 @@ local config = import 't5heads.libsonnet';
 
 config(
   model='google/flan-t5-small',
-  prefix='',  // an instruction such as 'translate English to German: ' gives it a head start
+  prefix=null,  // an instruction such as 'translate English to German: ' gives it a head start
   epochs=3,
   rate=3e-4,
   device=null,  // the first GPU if there is one; -1 is the CPU

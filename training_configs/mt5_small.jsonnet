@@ -4,7 +4,7 @@ local config = import 't5heads.libsonnet';
 
 config(
   model='google/mt5-small',
-  prefix='',  // mT5 knows no task yet, so a prefix only helps to tell several tasks apart
+  prefix=null,  // mT5 knows no task yet, so a prefix only helps to tell several tasks apart
   epochs=5,
   rate=1e-3,  // high, because it first has to unlearn answering with <extra_id_0>
   device=null,  // the first GPU if there is one; -1 is the CPU

@@ -2,7 +2,7 @@
 // `+ { model+: { ... } }` extends in jsonnet and `-o` changes on the command line.
 function(
   model,  // a hub name, a folder or an archive; with `module`, only its tokenizer is used
-  prefix='',  // put before every source, in training and in prediction
+  prefix=null,  // put before every source, also in prediction; null keeps an archive's own
   epochs=3,
   rate=3e-4,  // the peak learning rate
   device=null,  // null: the first GPU if there is one; -1: the CPU; a list: one process on each

@@ -3,13 +3,16 @@
 import json
 import logging
 import pickle
+import tarfile
 from pathlib import Path
 from typing import Dict, List, Mapping, Optional, Sequence
 
 import torch
-from allennlp.models.archival import CONFIG_NAME, archive_model
+from allennlp.common.meta import META_NAME
+from allennlp.models.archival import CONFIG_NAME
 from torch import Tensor
 
+from allennlp_t5heads.checkpoints.unpacking import WEIGHTS_FILE
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, new_file
@@ -22,15 +25,21 @@ def average_run(
     folder: PathLike, archive: PathLike, count: int, from_best: bool = False, force: bool = False
 ) -> List[Path]:
     """Archive the mean of the last `count` checkpoints, or of those from the best. Return them."""
-    config = Path(folder) / CONFIG_NAME
+    folder = Path(folder)
     files = choose_checkpoints(folder, count, from_best)
-    if not config.is_file():
-        raise InputError(f"{config} is missing. Give the folder that `allennlp train -s` wrote.")
-    extras = json.loads(config.read_text(encoding="utf-8")).get("include_in_archive")
-    with new_file(archive, force) as temporary:
-        weights = temporary.resolve().with_name(temporary.name + ".th")
+    for needed in (folder / CONFIG_NAME, folder / "vocabulary"):
+        if not needed.exists():
+            raise InputError(f"{needed} is missing. Give the folder that `allennlp train` wrote.")
+    config = json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8"))
+    patterns = [CONFIG_NAME, META_NAME, "vocabulary", *(config.get("include_in_archive") or [])]
+    # Weights barely compress, and inflating them would slow every load.
+    with new_file(archive, force) as file, tarfile.open(file, "w:gz", compresslevel=0) as tar:
+        for pattern in patterns:
+            for path in folder.glob(pattern):
+                tar.add(path, str(path.relative_to(folder)))
+        weights = file.with_name(file.name + ".th")
         torch.save(average_weights(files), weights)
-        archive_model(folder, str(weights), temporary, extras)
+        tar.add(weights, WEIGHTS_FILE)
     return files
 
 

@@ -80,7 +80,7 @@ class AtomicCheckpointer(Checkpointer):
         files: Dict[str, Any] = {self._random_state: self._generator_states(trainer.cuda_device)}
         checkpoint = trainer.get_checkpoint_state()  # None where another process saves the model
         if checkpoint is not None:
-            _refuse_weights_that_are_not_finite(checkpoint.model_state)
+            _refuse_weights_that_are_not_finite(trainer.model)
             files[TRAINING_STATE] = {**checkpoint.trainer_state, **_unfinished_business(trainer)}
             files[WEIGHTS] = checkpoint.model_state  # last: its arrival completes the checkpoint
         for kind, state in files.items():
@@ -188,12 +188,12 @@ def _unfinished_business(trainer: GradientDescentTrainer) -> Dict[str, Any]:
     }
 
 
-def _refuse_weights_that_are_not_finite(weights: Dict[str, torch.Tensor]) -> None:
-    spoiled = first_not_finite(weights)
+def _refuse_weights_that_are_not_finite(model: torch.nn.Module) -> None:
+    spoiled = first_not_finite({name: weight.data for name, weight in model.named_parameters()})
     if spoiled:
         raise InputError(
             f"Training diverged: {spoiled} is no longer finite. It was not saved, and earlier "
-            "checkpoints are untouched. Lower trainer.optimizer.lr, set trainer.grad_norm, and "
+            "checkpoints are untouched. Lower the learning rate, set trainer.grad_norm, and "
             "leave trainer.use_amp off, because T5 overflows in float16."
         )
 
