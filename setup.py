@@ -7,7 +7,6 @@ from setuptools.command.build_py import build_py
 
 BOTH_STACKS = [
     "huggingface-hub",
-    "ijson",
     "matplotlib",
     "more-itertools",
     "protobuf",
@@ -21,8 +20,13 @@ BOTH_STACKS = [
     "tqdm",
 ]
 
-# AllenNLP brings torch 1.12 and transformers 4.20, which were built against numpy 1.
-CLASSIC_STACK = ["allennlp==2.10.1", "allennlp-models==2.10.1", "transformers>=4.20", "numpy<2"]
+CLASSIC_STACK = [
+    "allennlp==2.10.1",
+    "allennlp-models==2.10.1",
+    "transformers>=4.20",
+    "numpy<2",  # torch 1.12 and spaCy 3.3 were built against numpy 1
+    "pyarrow<21",  # the `datasets` that fits AllenNLP's pins cannot import with a later one
+]
 
 # AllenNLP's pins cannot be met here, so it is installed with --no-deps and we list what it imports.
 CURRENT_STACK = [

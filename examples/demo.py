@@ -9,7 +9,13 @@ import sys
 from pathlib import Path
 
 CONFIG = Path(__file__).resolve().parents[1] / "training_configs" / "flan_t5_small.jsonnet"
-SCORED, SHOWN = 64, 6  # how many of the validation pairs
+SCORED, SHOWN = 64, 8  # how many of the validation pairs
+# A high rate, as there are few steps. No search in validation, as `compare` runs it once.
+OVERRIDES = {
+    "trainer.num_epochs": 4,
+    "trainer.optimizer.lr": 1e-3,
+    "model.metrics": [],
+}
 
 
 def unused_run_folder() -> Path:
@@ -19,8 +25,7 @@ def unused_run_folder() -> Path:
 
 
 def fine_tune(train: str, dev: str, run: Path) -> None:
-    # Validating on the loss alone leaves the search to `compare`, which runs it once.
-    arguments = ["train", str(CONFIG), "-s", str(run), "-o", '{"model.metrics": []}']
+    arguments = ["train", str(CONFIG), "-s", str(run), "-o", json.dumps(OVERRIDES)]
     print(f"$ TRAIN={train} DEV={dev} allennlp", *arguments[:-1], repr(arguments[-1]), flush=True)
     environment = {"ALLENNLP_LOG_LEVEL": "WARNING", **os.environ, "TRAIN": train, "DEV": dev}
     command = [sys.executable, "-m", "allennlp_t5heads", *arguments]

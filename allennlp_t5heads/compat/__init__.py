@@ -8,7 +8,14 @@ from allennlp_t5heads_hook import CollectorPaused
 INSTALL_COMMAND = "pip install --no-deps allennlp==2.10.1 allennlp-models==2.10.1"
 
 # In this order: the first two act on AllenNLP's own import, and the others need it imported.
-_REPAIRS = ("import_noise", "removed_names", "stock_tokenizer", "stock_commands", "plain_errors")
+_REPAIRS = (
+    "import_noise",
+    "removed_names",
+    "stock_tokenizer",
+    "loader_workers",
+    "stock_commands",
+    "plain_errors",
+)
 
 
 def import_stock_t5() -> None:

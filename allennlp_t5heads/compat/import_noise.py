@@ -1,4 +1,4 @@
-"""Warnings that AllenNLP's dependencies print on every command, about their own upkeep."""
+"""Warnings that AllenNLP and its dependencies print on every run, about their own upkeep."""
 
 import warnings
 
@@ -7,3 +7,4 @@ def repair() -> None:
     """Silence these messages and no others."""
     warnings.filterwarnings("ignore", "pkg_resources is deprecated", module=r"rouge\.")
     warnings.filterwarnings("ignore", "You are using a .*Python version", module=r"google\.")
+    warnings.filterwarnings("ignore", r"`torch\.cuda\.amp\..* is deprecated", module=r"allennlp\.")

@@ -1,3 +1,5 @@
+import json
+
 import huggingface_hub
 import pytest
 import torch
@@ -25,6 +27,18 @@ def test_huggingface_adamw_takes_the_steps_that_it_always_took(correct_bias, exp
         optimizer.step()
     assert weight.item() == pytest.approx(expected, abs=2e-6)
     assert set(optimizer.state[weight]) == {"step", "exp_avg", "exp_avg_sq"}
+
+
+def test_a_huggingface_adamw_config_trains(run_allennlp, tiny_config, tmp_path):
+    overrides = {
+        "trainer.optimizer": {"type": "huggingface_adamw", "lr": 0.01, "correct_bias": False},
+        "trainer.num_epochs": 2,
+        "validation_data_path": None,
+    }
+    run = tmp_path / "run"
+    run_allennlp("train", tiny_config(tmp_path), "-s", run, "-o", json.dumps(overrides))
+    first, second = (json.loads((run / f"metrics_epoch_{n}.json").read_text()) for n in (0, 1))
+    assert second["training_loss"] < first["training_loss"]
 
 
 def test_reduce_on_plateau_lowers_the_rate():

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import transformers
+from allennlp.common import Params
 from allennlp.data import Vocabulary
 from allennlp.data.token_indexers import PretrainedTransformerIndexer
 from allennlp.data.tokenizers import PretrainedTransformerTokenizer
-from allennlp_models.generation import Seq2SeqDatasetReader
+from allennlp.models import Model
+from allennlp_models.generation import Seq2SeqDatasetReader, Seq2SeqPredictor
 
 pytestmark = pytest.mark.classic
 FLAN = "google/flan-t5-small"
@@ -38,8 +40,9 @@ def test_a_pair_of_texts(tokenizer):
     assert (first, second) == ([(0, 0)], [(2, 2)])
 
 
-def test_the_seq2seq_reader_and_the_indexer(tokenizer):
-    reader = Seq2SeqDatasetReader(
+@pytest.fixture
+def reader(tokenizer):
+    return Seq2SeqDatasetReader(
         source_tokenizer=tokenizer,
         source_token_indexers={"tokens": PretrainedTransformerIndexer(FLAN)},
         **{
@@ -48,12 +51,28 @@ def test_the_seq2seq_reader_and_the_indexer(tokenizer):
             for end in ("start", "end")
         },
     )
+
+
+def test_the_seq2seq_reader_and_the_indexer(reader):
     instance = reader.text_to_instance("The house", "house")
     reader.apply_token_indexers(instance)
     instance.index_fields(Vocabulary())
     tensors = instance.as_tensor_dict()
     assert tensors["source_tokens"]["tokens"]["token_ids"].tolist() == [THE, HOUSE, END]
     assert tensors["target_tokens"]["tokens"]["token_ids"].tolist() == [HOUSE, END]
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="4.20 cannot read its safetensors")
+def test_the_seq2seq_predictor_translates_as_transformers_does(reader, tokenizer):
+    keys = {"type": "t5", "model_name": FLAN, "beam_search": {"beam_size": 1, "max_steps": 20}}
+    model = Model.from_params(Params(keys), vocab=Vocabulary())
+    source = "translate English to German: The house is small."
+    prediction = Seq2SeqPredictor(model, reader).predict(source)
+    reference = transformers.T5ForConditionalGeneration.from_pretrained(FLAN)
+    ids = reference.generate(**tokenizer.tokenizer(source, return_tensors="pt"), max_length=20)
+    expected = tokenizer.tokenizer.decode(ids[0], skip_special_tokens=True)
+    assert prediction["predicted_text"] == expected
+    assert expected.startswith("Das Haus")
 
 
 class RedirectingHub(http.server.BaseHTTPRequestHandler):
