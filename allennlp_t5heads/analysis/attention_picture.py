@@ -1,7 +1,6 @@
 """Attention maps as a labelled grid of heads, for saving as a picture."""
 
 import math
-import re
 import warnings
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence, Tuple
@@ -94,7 +93,7 @@ def attention_figure(maps: AttentionMaps, view: View) -> Figure:
         leftmost, lowest = label_each or column == 0, label_each or row == rows - 1
         _label(axes, queries if leftmost else [], keys if lowest else [], style)
 
-    bar = axes_at(grid_right + _GAP, y0, 12, min(grid_bottom - y0, 240))
+    bar = axes_at(grid_right + _GAP, y0, 12, min(max(grid_bottom - y0, 120), 240))
     figure.colorbar(image, cax=bar).ax.tick_params(labelsize=_LABEL_POINTS - 1)
     query_title, key_title = AXIS_TITLES[view.site]
     title = _SITE_NAMES[view.site] + ("" if site.softmax else " (no softmax)")
@@ -106,7 +105,7 @@ def attention_figure(maps: AttentionMaps, view: View) -> Figure:
 
 def _bare(pieces: List[str]) -> List[str]:
     """Without the mark that begins a word, which would run into the next label."""
-    return [re.sub("^▁(?=.)", "", piece) for piece in pieces]
+    return [piece.lstrip("▁") or "␣" for piece in pieces]
 
 
 def _widest(figure: Figure, labels: List[str], style: Dict[str, Any]) -> int:

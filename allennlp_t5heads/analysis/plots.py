@@ -22,7 +22,7 @@ def diversity_figure(diversity: Diversity) -> Figure:
             axes.plot(scores, marker=marker, markersize=5, label=site)
         axes.axhline(1 / math.e, color="0.5", linestyle=":", label="lowest possible")
         axes.set(title=term, xlabel="layer", ylim=(0.33, 1.02))
-    panels[0].set_ylabel("diversity score (higher is more diverse)")
+    panels[0].set_ylabel("diversity score")
     panels[-1].legend(frameon=False)
     return _tidy(figure)
 

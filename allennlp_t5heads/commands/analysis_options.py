@@ -33,7 +33,7 @@ def add_measuring(parser: argparse.ArgumentParser) -> None:
         type=options.positive,
         default=32,
         metavar="N",
-        help="pairs to run together; it does not change the result (default: %(default)s)",
+        help="pairs to run together; it does not change the result",
     )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
     options.add_json(parser)

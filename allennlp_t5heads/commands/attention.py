@@ -5,6 +5,7 @@ A .png file is a grid of the chosen ones. Source and target may each have up to 
 """
 
 import argparse
+import re
 from pathlib import Path
 
 from allennlp_t5heads.analysis.attention_page import attention_page
@@ -21,9 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", required=True, type=Path, metavar="FILE", help="an .html or .png file to write"
     )
-    parser.add_argument(
-        "--site", choices=SITES, default="cross", help="which attention (default: %(default)s)"
-    )
+    parser.add_argument("--site", choices=SITES, default="cross", help="which attention to show")
     parser.add_argument(
         "--layers", type=int, nargs="+", metavar="N", help="counted from 0 (default: the last)"
     )
@@ -39,6 +38,9 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--output {args.output} must end in .html or .png.")
     if not args.source.strip():
         raise InputError("--source is empty. Give the text that the model should read.")
+    # Bytes that the terminal's encoding cannot decode arrive as lone surrogates.
+    if re.search("[\ud800-\udfff]", args.source + (args.target or "")):
+        raise InputError("--source or --target is not valid UTF-8. Convert the text to UTF-8.")
     with new_file(args.output, args.force) as path:
         maps = options.load_predictor(args).attention(args.source, args.target)
         if suffix == ".html":

@@ -5,10 +5,13 @@ import pytest
 import torch
 from matplotlib import image
 
-from allennlp_t5heads import T5HeadsPredictor
+from allennlp_t5heads import T5HeadsModule, T5HeadsPredictor
 from allennlp_t5heads.analysis.attention_page import attention_page
 from allennlp_t5heads.analysis.diversity import head_diversity
 from allennlp_t5heads.analysis.exposure import exposure_bias
+from allennlp_t5heads.checkpoints.archive import config_for, write_archive
+from allennlp_t5heads.checkpoints.source import open_source
+from allennlp_t5heads.data.tokenizer import TextTokenizer
 from support.analysed_models import attentive_reference, pretrained, reference_weights
 from support.texts import PAIRS
 
@@ -52,6 +55,7 @@ def test_attention_replaces_a_picture_only_when_forced(verb, tiny_checkpoint, tm
     "flags, message",
     [
         (["--output", "maps.jpg"], "must end in .html or .png"),
+        (["--target", "caf\udce9"], "not valid UTF-8"),
         (["--source", " "], "--source is empty"),
         (["--source", "dog " * 300], "source is longer than the 256 tokens"),
         (["--target", "Hund " * 600], "target is longer than the 256 tokens"),
@@ -79,6 +83,16 @@ def test_the_table_of_an_archive_shows_the_json_figures(verb, tiny_archive, pair
     lines = verb(name, tiny_archive, pairs_file).stdout.splitlines()
     (row,) = (line.split() for line in lines if line.lstrip().startswith("all"))
     assert row[-3:] == [f"{value:.3f}" for value in list(overall.values())[-3:]]
+
+
+def test_heads_shows_a_dash_where_there_is_no_softmax(verb, tiny_checkpoint, pairs_file, tmp_path):
+    source = open_source(tiny_checkpoint)
+    module = T5HeadsModule.from_geometry(source.geometry.replace(encoder_attention="fnet"))
+    archive = tmp_path / "fnet.tar.gz"
+    write_archive(archive, config_for(source), module, TextTokenizer.load(tiny_checkpoint))
+    rows = map(str.split, verb("heads", archive, pairs_file).stdout.splitlines())
+    has_score = {row[0]: row[3] != "-" for row in rows if row[1:2] == ["all"]}
+    assert has_score == {"encoder": False, "decoder": True, "cross": True, "all": False}
 
 
 def test_rows_without_a_target_are_left_out(verb, tiny_checkpoint, tmp_path):

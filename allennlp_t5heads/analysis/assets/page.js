@@ -7,10 +7,9 @@ const COLOURS = ["#1f6fc4", "#d9620b", "#21883a", "#cf2f3a", "#8453c2", "#0d8794
                  "#8a6d1a"];
 const colour = (head) => COLOURS[head % COLOURS.length];
 const range = (count) => [...Array(count).keys()];
-const FAINTEST = 0.01; // lines weaker than this could not be seen
 const LISTED = 5;
 const SPACE = "▁"; // begins a word
-const bare = (piece) => piece.replace(/^▁(?=.)/, "");
+const bare = (piece) => piece.replace(/^▁+/, "") || "␣";
 const isolated = (piece) => element("bdi", "", bare(piece));
 
 const view = { ...data.opening, query: 0, pointing: false, held: false };
@@ -52,6 +51,11 @@ function unpack({ weights, step }) {
 }
 
 const strength = (value) => Math.abs(value) / site().layers[view.layer].scale;
+const strongestFirst = (links) => [...links].sort((a, b) => Math.abs(b.value) - Math.abs(a.value));
+
+/** For each key, one link from this query for each head in view. */
+const linksOf = (query) => site().keys.map((_, key) =>
+  view.heads.map((head) => ({ key, head, value: weight(head, query, key) })));
 
 function showSite() {
   const { queries, keys, layers, queryTitle, keyTitle, softmax } = site();
@@ -67,7 +71,7 @@ function showSite() {
     element("div", "token", element("span", "bands"), isolated(label))));
   // Plain inline spans, so that the browser joins and orders letters as in the text itself.
   byId("reading").replaceChildren(...keys.flatMap((label) =>
-    [label.startsWith(SPACE) ? " " : "", element("span", "", bare(label))]));
+    [label.startsWith(SPACE) ? " " : "", element("span", "", label === SPACE ? "\u2009" : bare(label))]));
   showLayer();
 }
 
@@ -140,25 +144,21 @@ function showQuery() {
     button.tabIndex = query === view.query ? 0 : -1;
   });
   byId("pointed").textContent = bare(queries[view.query]);
-  const links = keys.map((label, key) => {
-    const byHead = view.heads.map((head) =>
-      ({ label, key, head, value: weight(head, view.query, key) }));
+  const links = linksOf(view.query);
+  links.forEach((byHead, key) => {
     byId("keys").children[key].firstChild.replaceChildren(
       ...byHead.map(({ head, value }) => shade(element("i"), head, value)));
     const { head, value } = strongestFirst(byHead)[0];
     shade(byId("reading").children[key], head, value);
-    return byHead;
   });
   const listed = strongestFirst(links.flat()).filter(({ value }) => value).slice(0, LISTED);
-  byId("strongest").replaceChildren(...listed.map(({ label, key, head, value }) =>
+  byId("strongest").replaceChildren(...listed.map(({ key, head, value }) =>
     element("tr", "",
       element("td", "", value.toFixed(3)),
-      element("td", "", isolated(label)),
+      element("td", "", isolated(keys[key])),
       element("td", "", `position ${key}, head ${head}`))));
   drawLines();
 }
-
-const strongestFirst = (links) => [...links].sort((a, b) => Math.abs(b.value) - Math.abs(a.value));
 
 /** Lines from the token pointed at or, until there is one, from every token. */
 function drawLines() {
@@ -172,20 +172,19 @@ function drawLines() {
   const pen = canvas.getContext("2d");
   pen.scale(devicePixelRatio, devicePixelRatio);
   const single = view.pointing || view.held;
+  const faintest = single ? 0.01 : 0.04;
   for (const query of single ? [view.query] : range(queries.length)) {
-    for (const head of view.heads) {
+    const visible = linksOf(query).flat().filter(({ value }) => strength(value) >= faintest);
+    // Heads share a line where they share a key, so the strongest is drawn last.
+    for (const { key, head, value } of strongestFirst(visible).reverse()) {
       pen.strokeStyle = colour(head);
-      for (let key = 0; key < keys.length; key++) {
-        const value = weight(head, query, key);
-        if (strength(value) < (single ? FAINTEST : 4 * FAINTEST)) continue;
-        pen.globalAlpha = single ? Math.sqrt(strength(value)) : strength(value);
-        pen.lineWidth = single ? 1 + 3 * strength(value) : 1.5;
-        pen.setLineDash(value < 0 ? [6, 5] : []);
-        pen.beginPath();
-        pen.moveTo(0, (query + 0.5) * row);
-        pen.lineTo(width, (key + 0.5) * row);
-        pen.stroke();
-      }
+      pen.globalAlpha = single ? Math.sqrt(strength(value)) : strength(value);
+      pen.lineWidth = single ? 1 + 3 * strength(value) : 1.5;
+      pen.setLineDash(value < 0 ? [6, 5] : []);
+      pen.beginPath();
+      pen.moveTo(0, (query + 0.5) * row);
+      pen.lineTo(width, (key + 0.5) * row);
+      pen.stroke();
     }
   }
 }
