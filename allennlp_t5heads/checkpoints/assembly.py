@@ -73,6 +73,10 @@ def assemble(
 
     if folder is not None and is_training:
         t5.refuse_training_if_precomputed()
+        # A mapped file is aligned unlike fresh memory, which changes how products round, and so
+        # a recovered run would drift. The first step would copy every page anyway.
+        for weight in t5.parameters():
+            weight.data = weight.data.clone()
         if is_global_primary() and not has_bundle(folder):
             write_bundle(folder, module_type, t5.geometry, tokenizer)
         expect_occupied_vocabulary(folder)
