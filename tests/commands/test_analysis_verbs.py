@@ -34,7 +34,7 @@ def test_the_predictor_gives_transformers_weights_with_its_prefix(tiny_checkpoin
 def test_attention_writes_a_page_for_the_generated_target(verb, tiny_archive, tmp_path):
     page = tmp_path / "page.html"
     result = verb("attention", tiny_archive, "--source", SOURCE, "--output", page, "--layers", 0)
-    predictor = T5HeadsPredictor.load(str(tiny_archive))
+    predictor = T5HeadsPredictor.load(str(tiny_archive), keep_sentinels=True)
     maps = predictor.attention(SOURCE)
     assert maps.target == predictor.generate([SOURCE])[0]
     assert maps.target in result.stdout
