@@ -32,6 +32,8 @@ def fine_tune(train: str, dev: str, run: Path) -> None:
     status = subprocess.run(command, env=environment).returncode
     if status:
         sys.exit(status)  # the command has said why
+    for checkpoint in run.glob("*_state_*.th"):  # 2.4 GB, and only needed to resume or average
+        checkpoint.unlink()
 
 
 def compare(archive: Path, dev: str) -> None:
