@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from allennlp_t5heads.checkpoints.inspection import inspect_source
 from allennlp_t5heads.checkpoints.source import open_source
 from support.checkpoint_edits import copy_checkpoint
 from support.checkpoints import FAMILIES, reference_model
@@ -18,13 +19,12 @@ MT5_SMALL = {
 T5_11B = {"vocab_size": 32128, "d_model": 1024, "d_kv": 128, "num_heads": 128, "d_ff": 65536}
 
 
-@pytest.fixture
-def inspect(run_allennlp):
-    return lambda model: json.loads(run_allennlp("t5heads", "inspect", model, "--json").stdout)
+def inspect(model):
+    return inspect_source(open_source(model, with_weights=False))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_counts_equal_those_of_transformers(make_checkpoint, inspect, family):
+def test_counts_equal_those_of_transformers(make_checkpoint, family):
     folder = make_checkpoint(family)
     assert inspect(folder)["parameters"]["total"] == reference_model(folder).num_parameters()
 
@@ -38,7 +38,7 @@ def test_counts_equal_those_of_transformers(make_checkpoint, inspect, family):
         ({**T5_11B, "num_layers": 24}, 11_307_321_344),
     ],
 )
-def test_published_sizes_from_the_config_alone(tmp_path, inspect, config, total):
+def test_published_sizes_from_the_config_alone(tmp_path, config, total):
     config = {**config, "tie_word_embeddings": "model_type" not in config}
     (tmp_path / "config.json").write_text(json.dumps(config))
     report = inspect(tmp_path)
@@ -55,7 +55,7 @@ def test_the_report_says_why_stock_allennlp_fails(tmp_path, run_allennlp):
     assert "scales the decoder's output" in text
 
 
-def test_stock_allennlp_loads_an_original_t5(make_checkpoint, tmp_path, inspect):
+def test_stock_allennlp_loads_an_original_t5(make_checkpoint, tmp_path):
     folder = copy_checkpoint(make_checkpoint("t5"), tmp_path / "copy", form="bin")
     (folder / "pytorch_model.bin").write_bytes(b"never read")
     assert inspect(folder)["stock_allennlp"] == {
@@ -65,6 +65,7 @@ def test_stock_allennlp_loads_an_original_t5(make_checkpoint, tmp_path, inspect)
     }
 
 
-def test_an_archives_weights_are_not_unpacked(tiny_archive, tiny_checkpoint, inspect):
-    assert inspect(tiny_archive)["parameters"] == inspect(tiny_checkpoint)["parameters"]
+def test_an_archives_weights_are_not_unpacked(tiny_archive, tiny_checkpoint, run_allennlp):
+    report = json.loads(run_allennlp("t5heads", "inspect", tiny_archive, "--json").stdout)
+    assert report["parameters"] == inspect(tiny_checkpoint)["parameters"]
     assert not (open_source(tiny_archive, with_weights=False).folder / "weights.th").exists()
