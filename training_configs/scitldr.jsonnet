@@ -14,5 +14,5 @@ config(
   beam_size=1,
   metrics=['rouge'],  // each summary is scored against all of its references
 ) + {
-  data_loader+: { batches_per_epoch: 150 },  // about half of the abstracts; null takes them all
+  data_loader+: { batches_per_epoch: 130 },  // about half of the abstracts; null takes them all
 }

@@ -71,6 +71,8 @@ class AtomicCheckpointer(Checkpointer):
             self._order_after_batch = random.getstate()
         else:
             random.setstate(self._order_after_batch)
+            # After the last epoch the trainer reads best.th, which can take the gradients' place.
+            trainer.model.zero_grad(set_to_none=True)
         return super().maybe_save_checkpoint(
             trainer, num_epochs_completed, num_batches_in_epoch_completed
         )
