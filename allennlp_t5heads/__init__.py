@@ -4,7 +4,6 @@
 from allennlp_t5heads import compat
 from allennlp_t5heads.training import checkpointer, schedule
 from allennlp_t5heads.checkpoints import assembly
-from allennlp_t5heads.data import reader
 from allennlp_t5heads import commands, stock_model
 from allennlp_t5heads.attention import multi_head
 from allennlp_t5heads.attention.base import HeadAttention

@@ -143,7 +143,7 @@ class HeadAttention(AttentionModule, Registrable):
 
         probed = None
         if site.probe is not None:
-            real_values = tokens["value"].view(-1, self.num_attention_heads, self.value_head_size)
+            real_values = tokens["value"].unflatten(1, (self.num_attention_heads, -1))
             get_weights = compute_weights if weights is None else lambda: weights
             record = HeadRecord(
                 site, self.layer_index, self.softmax, real_values, outputs, get_weights

@@ -14,6 +14,7 @@ from allennlp_t5heads.compat import kernels
 
 
 @lru_cache(maxsize=None)
+@torch.inference_mode(False)  # Decoding may ask first, and training needs the same tensor.
 def bucket_table(buckets: int, max_distance: int, causal: bool) -> Tensor:
     """The bucket of each offset j − i from −max_distance to max_distance.
 

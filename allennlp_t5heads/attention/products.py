@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from allennlp_t5heads.compat import kernels
 
+_ROUND_ROWS = 64
+
 
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
@@ -21,14 +23,14 @@ class _OneDnnLinear(torch.autograd.Function):
         needs_rows, needs_weight, needs_bias = ctx.needs_input_grad
         return (
             linear(grad, weight.t()) if needs_rows else None,
-            linear(grad.t(), rows.t()) if needs_weight else None,
+            grad.t() @ rows if needs_weight else None,
             grad.sum(0) if needs_bias else None,
         )
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
     """`F.linear`, by the fastest kernel in both directions."""
-    if rows.dim() != 2 or rows.dtype != weight.dtype or not kernels.prefers_onednn(rows, weight):
+    if rows.dim() != 2 or rows.dtype != weight.dtype or not kernels.prefers_onednn(weight):
         return F.linear(rows, weight, bias)
     if torch.is_grad_enabled():
         return _OneDnnLinear.apply(rows, weight, bias)
@@ -61,18 +63,50 @@ class Products:
         return [layer(rows) for layer in layers]
 
 
+def as_bfloat16_block(rows: Tensor) -> Tensor:
+    """`rows` in bfloat16, followed by enough rows of zeros for their number to be a round one.
+
+    oneDNN compiles and keeps a kernel for each shape, and every batch has its own token count.
+    """
+    block = rows.new_empty(len(rows) + -len(rows) % _ROUND_ROWS, rows.size(1), dtype=torch.bfloat16)
+    block[: len(rows)] = rows
+    block[len(rows) :] = 0
+    return block
+
+
+class _Bfloat16Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        block, narrow_weight = as_bfloat16_block(rows), weight.bfloat16()
+        ctx.save_for_backward(block, narrow_weight)
+        return (block @ narrow_weight.t())[: len(rows)].to(rows.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tuple[Tensor, Optional[Tensor]]:  # type: ignore[override]
+        block, narrow_weight = ctx.saved_tensors
+        narrow_grad = as_bfloat16_block(grad)
+        grad_weight = (narrow_grad.t() @ block).to(grad.dtype) if ctx.needs_input_grad[1] else None
+        return (narrow_grad @ narrow_weight)[: len(grad)].to(grad.dtype), grad_weight
+
+
 class Bfloat16Products(Products):
     """Multiplies in bfloat16. Weights, sums, norms and softmaxes stay in float32."""
 
     dtype = torch.bfloat16
 
     def __call__(self, rows: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
-        narrow = rows.bfloat16()
-        results = [F.linear(narrow, layer.weight.bfloat16()).to(rows.dtype) for layer in layers]
-        return [
-            result if layer.bias is None else result + layer.bias
-            for result, layer in zip(results, layers)
-        ]
+        weight, bias = joined_weights(layers)
+        joined = _Bfloat16Linear.apply(rows, weight)
+        if bias is not None:
+            joined += bias
+        return joined.split([layer.out_features for layer in layers], 1) if layers[1:] else [joined]
+
+
+def joined_weights(layers: Sequence[nn.Linear]) -> Tuple[Tensor, Optional[Tensor]]:
+    if len(layers) == 1:
+        return layers[0].weight, layers[0].bias
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    return torch.cat([layer.weight for layer in layers]), bias
 
 
 PLAIN = Products()

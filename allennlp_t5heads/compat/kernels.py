@@ -13,9 +13,10 @@ from torch import Tensor
 
 Product = Callable[[Tensor], Tensor]
 
-# Below this many multiplications, calling oneDNN costs more than its kernel saves.
-_ONEDNN_MIN_WORK = 1 << 17
+# oneDNN compiles a kernel for each number of rows, which a smaller weight does not pay back.
+_ONEDNN_MIN_WEIGHT = 1 << 17
 _TYPICAL_ROWS = 32
+_FEW_ROWS = 64
 
 
 def _onednn_product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
@@ -43,16 +44,19 @@ def has_onednn(weight: Tensor) -> bool:
     )
 
 
-def prefers_onednn(rows: Tensor, weight: Tensor) -> bool:
+def prefers_onednn(weight: Tensor) -> bool:
     """torch's default float32 product is MKL's, which leaves much of an AMD processor idle."""
-    return len(rows) * weight.numel() >= _ONEDNN_MIN_WORK and has_onednn(weight)
+    return weight.numel() >= _ONEDNN_MIN_WEIGHT and has_onednn(weight)
 
 
 def product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
     """`rows @ weight.T + bias`, outside autograd."""
-    if prefers_onednn(rows, weight):
+    if not prefers_onednn(weight):
+        return F.linear(rows, weight, bias)
+    if len(rows) > _FEW_ROWS or bias is not None or not weight.is_contiguous():
         return _onednn_product(rows, weight, bias)
-    return F.linear(rows, weight, bias)
+    # The kernel rearranges its second operand at each call, so that should be the small one.
+    return _onednn_product(weight, rows.contiguous()).t().contiguous()
 
 
 def packed_product(weight: Tensor, bias: Optional[Tensor]) -> Product:
@@ -61,38 +65,6 @@ def packed_product(weight: Tensor, bias: Optional[Tensor]) -> Product:
         return lambda rows: F.linear(rows, weight, bias)
     packed = _onednn_pack(weight)
     return lambda rows: _onednn_product(rows, packed, bias)
-
-
-def integer_product(weight: Tensor, scales: Tensor) -> Product:
-    """Multiply uint8 rows, whose zero is `int8_levels() + 1`, by int8 `weight` and its scales."""
-    return _integer_product(weight, scales, zero=int8_levels() + 1)
-
-
-def _integer_product(weight: Tensor, scales: Tensor, zero: int) -> Product:
-    packed = torch.ops.onednn.qlinear_prepack(weight, [_TYPICAL_ROWS, weight.size(1)])
-    weight_zeros = torch.zeros(len(weight), dtype=torch.long)
-    multiply = torch.ops.onednn.qlinear_pointwise.default
-    return lambda rows: multiply(
-        rows, 1.0, zero, packed, scales, weight_zeros, None, 1.0, 0, torch.float32, "none", [], ""
-    )
-
-
-@lru_cache(maxsize=None)
-def int8_levels() -> int:
-    """The largest activation that the integer kernel multiplies exactly; 0 if there is no kernel.
-
-    Without VNNI instructions, pairs of products saturate unless activations have seven bits.
-    """
-    weight = torch.full((64, 64), 127, dtype=torch.int8)
-    for levels in (127, 63):
-        rows = torch.full((4, 64), 2 * levels + 1, dtype=torch.uint8)
-        try:
-            result = _integer_product(weight, torch.ones(64), zero=levels + 1)(rows)
-        except (AttributeError, RuntimeError):
-            break
-        if (result == 64 * 127 * levels).all():
-            return levels
-    return 0
 
 
 def has_native_bfloat16(device: torch.device) -> bool:

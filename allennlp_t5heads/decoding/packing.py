@@ -5,7 +5,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 import torch
 from torch import Tensor, nn
 
-from allennlp_t5heads.attention.products import Linear, Products
+from allennlp_t5heads.attention.products import Linear, Products, joined_weights
 from allennlp_t5heads.compat import kernels
 
 
@@ -55,13 +55,6 @@ class PackedBfloat16Products(PackedProducts):
         return lambda rows: multiply(rows.bfloat16()) + bias
 
 
-def joined_weights(layers: Sequence[nn.Linear]) -> Tuple[Tensor, Optional[Tensor]]:
-    if len(layers) == 1:
-        return layers[0].weight, layers[0].bias
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    return torch.cat([layer.weight for layer in layers]), bias
-
-
 def is_plain(layer: nn.Module) -> bool:
     """A hook or an adapter would be skipped by a packed copy."""
     return type(layer) is Linear and not (layer._forward_hooks or layer._forward_pre_hooks)
@@ -70,4 +63,5 @@ def is_plain(layer: nn.Module) -> bool:
 def state_of(layers: Sequence[nn.Module]) -> List[Any]:
     """Changes when the layers do. The sums notice writes through `.data`, which torch does not."""
     weights = [weight for layer in layers for weight in layer.parameters()]
-    return [*map(is_plain, layers), *((w.data_ptr(), w._version, float(w.sum())) for w in weights)]
+    marks = [(w.data_ptr(), w.is_inference() or w._version, float(w.sum())) for w in weights]
+    return [*map(is_plain, layers), *marks]

@@ -5,6 +5,7 @@ import logging
 import torch
 
 from allennlp_t5heads.compat import kernels
+from allennlp_t5heads.compat.int8_kernels import integer_kernel
 from allennlp_t5heads.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -31,4 +32,4 @@ def warn_if_slow(precision: str, device: torch.device) -> None:
 
 
 def has_int8(device: torch.device) -> bool:
-    return device.type == "cpu" and kernels.int8_levels() > 0
+    return device.type == "cpu" and integer_kernel() is not None

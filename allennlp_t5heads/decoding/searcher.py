@@ -11,8 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 from allennlp_t5heads.attention.layout import Layout
 from allennlp_t5heads.attention.products import PLAIN
 from allennlp_t5heads.decoding.beams import Beams, Hypothesis, NextTokens
+from allennlp_t5heads.decoding.int8 import Int8Products
 from allennlp_t5heads.decoding.output_layer import OutputLayer
-from allennlp_t5heads.decoding.packing import PackedProducts
+from allennlp_t5heads.decoding.packing import PackedBfloat16Products, PackedProducts
+from allennlp_t5heads.decoding.precision import has_int8
 from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.modules.stepping import Stepper
 from allennlp_t5heads.modules.t5 import T5HeadsModule
@@ -33,11 +35,15 @@ def padded(sequences: Sequence[Sequence[int]], device: torch.device) -> Tuple[Te
 class Searcher:
     def __init__(self, module: T5HeadsModule, precision: str = "float32") -> None:
         self.module = module
-        self.encoder_products = PLAIN
-        self.decoder_products = PackedProducts()
-        self.output = OutputLayer(module, self.decoder_products)
+        is_int8 = precision == "int8" and has_int8(module.lm_head.weight.device)
+        self.packed = PackedProducts()
+        if is_int8 or precision == "bfloat16":
+            self.packed = Int8Products() if is_int8 else PackedBfloat16Products()
+        # In float32, a packed copy of the encoder or the vocabulary costs memory and saves little.
+        self.bulk_products = self.packed if is_int8 or precision == "bfloat16" else PLAIN
+        self.output = OutputLayer(module, self.bulk_products, approximate=is_int8)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def search(
         self,
         sources: Sequence[Sequence[int]],
@@ -47,7 +53,8 @@ class Searcher:
         on_finished: Optional[Callable[[], object]] = None,
     ) -> List[Hypothesis]:
         """Each source's best hypothesis, in order. Unless `scored`, scores may be left at 0."""
-        self.decoder_products.forget_changed()
+        self.packed.forget_changed()
+        self.output.forget_changed()
         # Longest first: a batch too large for the memory fails at once.
         order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
         empty = [
@@ -59,7 +66,9 @@ class Searcher:
         batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
         encoded = ((names, self._encode([sources[name] for name in names])) for names in batches)
         if self._is_plain(search):
-            finished = self._own_search(encoded, search, batch_size, self.output.scored)
+            needs_scores = scored or search.beam_size > 1
+            next_tokens = self.output.scored if needs_scores else self.output.unscored
+            finished = self._own_search(encoded, search, batch_size, next_tokens)
         else:
             finished = self._allennlp_search(encoded, search)
         results: Dict[int, Hypothesis] = {}
@@ -86,7 +95,7 @@ class Searcher:
             length = len(sources[start])
             stop = len(sources) if ids.is_cuda else start + max(1, _ENCODER_TOKENS // length)
             piece = ids[start:stop, :length], mask[start:stop, :length]
-            pieces.append(self.module.encode(*piece, products=self.encoder_products).hidden)
+            pieces.append(self.module.encode(*piece, products=self.bulk_products).hidden)
             start = stop
         return StackOutput(torch.cat(pieces), Layout(mask))
 
@@ -94,7 +103,7 @@ class Searcher:
         self, encoded: Iterator[Tuple[List[int], StackOutput]], search: BeamSearch
     ) -> Finished:
         for names, source in encoded:
-            tokens, scores = self.module.search(source, search, self.decoder_products)
+            tokens, scores = self.module.search(source, search, self.packed)
             for name, best, score in zip(names, tokens[:, 0].tolist(), scores[:, 0].tolist()):
                 yield name, Hypothesis.ending_at(self.module.eos_token_id, best, score)
 
@@ -126,7 +135,7 @@ class Searcher:
         for names, source in encoded:
             if sum(map(len, parked)) + few > batch_size:
                 yield from run(pooled(), few)
-            stepper = Stepper(self.module.decoder, source, search.beam_size, self.decoder_products)
+            stepper = Stepper(self.module.decoder, source, search.beam_size, self.packed)
             yield from run(Beams(stepper, names, self.module.decoder_start_token_id, search), few)
         if parked:
             yield from run(pooled(), 0)

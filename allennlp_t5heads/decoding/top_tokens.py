@@ -17,17 +17,20 @@ def group_maxima(scores: Tensor) -> Tensor:
     return torch.cat([maxima, scores[:, whole:].amax(1, keepdim=True)], dim=1)
 
 
+def group_columns(groups: Tensor, vocabulary: int) -> Tensor:
+    """The columns [..., _GROUP] of these groups. A short last group repeats its last column."""
+    return (groups.unsqueeze(-1) * _GROUP + torch.arange(_GROUP)).clamp_(max=vocabulary - 1)
+
+
 def top(scores: Tensor, count: int) -> Tuple[Tensor, Tensor]:
     """`scores.topk(count)`. The best columns lie in the groups with the best maxima."""
     vocabulary = scores.size(1)
     if scores.is_cuda or vocabulary < 4 * count * _GROUP:
         return scores.topk(count)
     groups = group_maxima(scores).topk(count, sorted=False).indices
-    columns = (groups.unsqueeze(2) * _GROUP + torch.arange(_GROUP)).flatten(1)
+    columns = group_columns(groups, vocabulary).flatten(1)
+    candidates = scores.gather(1, columns)
     if vocabulary % _GROUP:
-        candidates = scores.gather(1, columns.clamp(max=vocabulary - 1))
-        candidates.masked_fill_(columns >= vocabulary, -torch.inf)
-    else:
-        candidates = scores.gather(1, columns)
+        candidates[:, 1:].masked_fill_(columns[:, 1:] == columns[:, :-1], -torch.inf)
     best, places = candidates.topk(count)
     return best, columns.gather(1, places)

@@ -5,6 +5,7 @@ from typing import Any, Callable, Dict, Optional, Tuple
 
 import torch.nn.functional as F
 from allennlp.common import Params
+from allennlp.common.checks import ConfigurationError
 from torch import Tensor, nn
 
 from allennlp_t5heads.attention.base import HeadAttention
@@ -149,5 +150,5 @@ def _build_attention(
             relative_attention_num_buckets=buckets,
             relative_attention_max_distance=geometry.relative_attention_max_distance,
         )
-    except TypeError as error:
-        raise InputError(f"module.{key} does not suit {name}: {error}") from error
+    except (ConfigurationError, TypeError) as error:
+        raise InputError(f"module.{key} ({name}): {error}") from error

@@ -8,17 +8,13 @@ from torch import Tensor, nn
 from allennlp_t5heads.geometry import Geometry
 
 
-def _inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
-    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
-    return length.square_().div_(hidden.size(-1)).add_(epsilon).rsqrt_()
-
-
 class _RmsNorm(torch.autograd.Function):
     """Half the passes over memory that autograd would make, and one saved tensor fewer."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        inverse = _inverse_rms(hidden, epsilon)
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+        inverse = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
         unit = hidden * inverse
         ctx.save_for_backward(unit, inverse, weight)
         return unit * weight
@@ -37,11 +33,18 @@ class RmsNorm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
         self.epsilon = epsilon
+        self._root_size = size**0.5
+        # Scalars as tensors, since converting a Python number costs as much as an operation.
+        # Having no dimensions, they do not change the type of a result.
+        self._floor = torch.tensor((size * epsilon) ** 0.5, dtype=torch.float64)
+        self._zero = torch.zeros(())
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or hidden.is_cuda:
             return _RmsNorm.apply(hidden, self.weight, self.epsilon)
-        return (hidden * _inverse_rms(hidden, self.epsilon)).mul_(self.weight)
+        # Decoding pays for each operation rather than for its size, and this form has four.
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(self._floor)
+        return torch.addcmul(self._zero, hidden / length, self.weight, value=self._root_size)
 
 
 def build_norm(geometry: Geometry, epsilon: Optional[float] = None) -> nn.Module:

@@ -5,18 +5,19 @@ from typing import Any, Iterator, Optional, Tuple
 import torch
 from torch import Tensor
 
+from allennlp_t5heads.attention.products import as_bfloat16_block
 from allennlp_t5heads.compat.kernels import product
 
 _CHUNK_LOGITS = 1 << 25  # 128 MB of float32
-_MAX_CHUNK_ROWS = 512
-_TILE_TOKENS = 4096
+_MAX_CHUNK_ROWS = 256
 
 
 def row_chunks(rows: int, vocabulary: int) -> Iterator[slice]:
-    """Slices of about equal size, each with few enough rows for their logits to be small."""
-    count = -(-rows // max(1, min(_MAX_CHUNK_ROWS, _CHUNK_LOGITS // vocabulary)))
-    for index in range(count):
-        yield slice(rows * index // count, rows * (index + 1) // count)
+    """Slices with few enough rows for their logits to be small."""
+    size = _MAX_CHUNK_ROWS
+    while size > 1 and size * vocabulary > _CHUNK_LOGITS:
+        size //= 2
+    return (slice(start, start + size) for start in range(0, rows, size))
 
 
 def cross_entropy(
@@ -57,11 +58,12 @@ class _CrossEntropy(torch.autograd.Function):
         if with_gradients and ctx.needs_input_grad[1]:
             grad_weight = torch.zeros_like(weight)
         narrow_weight = weight.to(dtype)
+        as_input = as_bfloat16_block if dtype != weight.dtype else lambda rows: rows.to(dtype)
         surprisals = weight.new_empty(len(hidden))
         uniform_loss = weight.new_zeros(())
         for rows in row_chunks(len(hidden), vocabulary):
-            inputs, gold = hidden[rows].to(dtype), labels[rows].unsqueeze(1)
-            scores = product(inputs, narrow_weight).to(weight.dtype)
+            inputs, gold = as_input(hidden[rows]), labels[rows].unsqueeze(1)
+            scores = product(inputs, narrow_weight)[: len(gold)].to(weight.dtype)
             torch.log_softmax(scores, 1, out=scores)
             surprisals[rows] = -scores.gather(1, gold).squeeze(1)
             if smoothing:
@@ -73,14 +75,16 @@ class _CrossEntropy(torch.autograd.Function):
             if smoothing:
                 errors -= smoothing / vocabulary
             errors.scatter_add_(1, gold, errors.new_full(gold.shape, smoothing - 1))
-            errors = errors.to(dtype)
+            errors = as_input(errors)
             if grad_hidden is not None:
-                grad_hidden[rows] = product(errors, narrow_weight.t()) * scale
-            if grad_weight is not None:
-                for start in range(0, vocabulary, _TILE_TOKENS):
-                    tile = slice(start, start + _TILE_TOKENS)
-                    grad_weight[tile].add_(product(errors[:, tile].t(), inputs.t()), alpha=scale)
+                grad_hidden[rows] = product(errors, narrow_weight.t())[: len(gold)]
+            if grad_weight is not None and dtype == weight.dtype:
+                grad_weight.addmm_(errors.t(), inputs, alpha=scale)
+            elif grad_weight is not None:
+                grad_weight.add_(errors.t() @ inputs, alpha=scale)
             del scores, errors  # before the next chunk's are allocated
+        if grad_hidden is not None:
+            grad_hidden *= scale
         ctx.save_for_backward(grad_hidden, grad_weight)
         ctx.mark_non_differentiable(surprisals)
         return ((1 - smoothing) * surprisals.sum() + smoothing * uniform_loss) * scale, surprisals

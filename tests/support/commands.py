@@ -1,6 +1,7 @@
 """Two ways to run the `allennlp` command: in this process (quick), and in a real one."""
 
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -12,6 +13,8 @@ from unittest import mock
 def run_allennlp(*args, env=None):
     """Runs the command here. Exits become a return code; other exceptions reach the test."""
     from allennlp.commands import main
+
+    _import_plugins_once()
 
     argv = ["allennlp", *map(str, args)]
     stdout, stderr = (
@@ -25,6 +28,7 @@ def run_allennlp(*args, env=None):
                 sys, argv=argv, stdout=stdout, stderr=stderr, excepthook=sys.excepthook
             )
         )
+        stack.enter_context(mock.patch("allennlp.commands.import_plugins"))
         stack.enter_context(_logging_to(stderr))
         try:
             main(prog="allennlp")
@@ -46,6 +50,14 @@ def allennlp_command(*args, env=None, cwd=None):
         capture_output=True,
         encoding="utf-8",
     )
+
+
+@functools.lru_cache(maxsize=None)
+def _import_plugins_once():
+    """The command would walk all of AllenNLP's packages again at each call."""
+    from allennlp.commands import import_plugins
+
+    import_plugins()
 
 
 def _as_strings(env):

@@ -1,0 +1,72 @@
+"""Products in eight bits, protected from T5's outliers by a rotation.
+
+A few of T5's activations are hundreds of times larger than the rest, which would round to zero
+beside them. Rotating inputs and weights alike leaves their product unchanged and spreads each
+outlier over a block of entries. Each row has its own scale, so neighbours do not affect it.
+"""
+
+import math
+from functools import lru_cache
+from typing import Optional, Sequence, Tuple
+
+import torch
+from torch import Tensor, nn
+
+from allennlp_t5heads.attention.products import joined_weights
+from allennlp_t5heads.compat.int8_kernels import integer_kernel
+from allennlp_t5heads.compat.kernels import Product
+from allennlp_t5heads.decoding.packing import PackedProducts
+
+_WEIGHT_LEVELS = 127
+_ROWS_AT_ONCE = 2048
+_TINY = torch.tensor(1e-30)
+_ROTATION_BLOCK = 32
+
+
+@lru_cache(maxsize=None)
+def _hadamard(size: int) -> Tensor:
+    if size == 1:
+        return torch.ones(1, 1)
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) * 0.5**0.5, _hadamard(size // 2))
+
+
+class Int8Matrix:
+    """A weight [outputs, inputs] in eight bits, with how far rounding moved each of its rows."""
+
+    def __init__(self, weight: Tensor, block: int) -> None:
+        kernel = integer_kernel()
+        assert kernel is not None
+        self._block = math.gcd(weight.size(1), block)
+        self._rotation = _hadamard(self._block)
+        integers = torch.empty(weight.shape, dtype=torch.int8)
+        scales, self.errors, self.norms = torch.empty(3, len(weight))
+        for start in range(0, len(weight), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            units, peaks = self._rotated_units(weight[rows])
+            rounded = units.mul_(_WEIGHT_LEVELS).round()
+            integers[rows], scales[rows] = rounded, peaks.squeeze(1) / _WEIGHT_LEVELS
+            self.norms[rows] = rounded.norm(dim=1) * scales[rows]
+            self.errors[rows] = rounded.sub_(units).norm(dim=1) * scales[rows]
+        self._multiply = kernel.pack(integers, scales)
+        # The farthest that rounding can move an input row whose peak is 1.
+        self.input_error = weight.size(1) ** 0.5 * 0.5 / kernel.levels
+
+    def _rotated_units(self, rows: Tensor) -> Tuple[Tensor, Tensor]:
+        rotated = torch.mm(rows.reshape(-1, self._block), self._rotation).view(rows.shape)
+        peaks = rotated.abs().amax(1, keepdim=True).clamp_min_(_TINY)
+        return rotated.div_(peaks), peaks
+
+    def unscaled(self, rows: Tensor) -> Tuple[Tensor, Tensor]:
+        """The product, with each row divided by its peak, and those peaks."""
+        units, peaks = self._rotated_units(rows)
+        return self._multiply(units), peaks
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return Tensor.mul_(*self.unscaled(rows))
+
+
+class Int8Products(PackedProducts):
+    def pack(self, layers: Sequence[nn.Linear]) -> Optional[Product]:
+        weight, bias = joined_weights(layers)
+        matrix = Int8Matrix(weight, _ROTATION_BLOCK)
+        return matrix if bias is None else lambda rows: matrix(rows).add_(bias)

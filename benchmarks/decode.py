@@ -1,0 +1,242 @@
+"""Time decoding by us, transformers and CTranslate2, with memory and quality beside it.
+
+Each runs in its own process, and they take turns. All get the same texts, sorted by length, the
+same threads and the same batch limit. A time is the best round, from text to text, after warm-up.
+"""
+
+import argparse
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+
+from harness import (
+    FLAN,
+    Contender,
+    describe_machine,
+    in_own_process,
+    lines,
+    markdown_table,
+    peak_megabytes,
+    random_mt5,
+)
+
+MAX_SOURCE_TOKENS = 512
+PATIENCE_SECONDS = 25  # A contender that has taken this long runs no further round.
+
+
+class Workload(NamedTuple):
+    model: str
+    sources: List[str]
+    references: Optional[List[List[str]]]
+    beam_size: int = 1
+    batch_size: int = 32
+    max_steps: int = 128
+    min_steps: int = 0
+    precisions: Tuple[str, ...] = ("float32", "int8")
+
+
+class System:
+    def __init__(self, workload: Workload, precision: str, work: Path) -> None:
+        self.workload = workload
+        self.import_libraries()
+        self.after_imports = peak_megabytes()
+        self.load(precision, work)
+
+    def import_libraries(self) -> None:
+        raise NotImplementedError
+
+    def load(self, precision: str, work: Path) -> None:
+        raise NotImplementedError
+
+    def generate(self, texts: List[str]) -> List[str]:
+        raise NotImplementedError
+
+    def timed(self, count: Optional[int]) -> Tuple[float, List[str]]:
+        start = time.perf_counter()
+        outputs = self.generate(self.workload.sources[:count])
+        return time.perf_counter() - start, outputs
+
+    def memory(self) -> Tuple[float, float]:
+        return peak_megabytes(), peak_megabytes() - self.after_imports
+
+
+class Ours(System):
+    def import_libraries(self) -> None:
+        from allennlp_t5heads import T5HeadsPredictor
+
+        self.predictor_class = T5HeadsPredictor
+
+    def load(self, precision: str, work: Path) -> None:
+        self.predictor = self.predictor_class.load(self.workload.model, precision=precision)
+        self.predictor.model.t5.beam_search.min_steps = self.workload.min_steps
+
+    def generate(self, texts: List[str]) -> List[str]:
+        job = self.workload
+        return self.predictor.generate_quietly(texts, job.beam_size, job.max_steps, job.batch_size)
+
+
+class Peer(System):
+    def import_libraries(self) -> None:
+        from transformers import AutoTokenizer, T5ForConditionalGeneration
+
+        self.tokenizer_class, self.model_class = AutoTokenizer, T5ForConditionalGeneration
+
+    def load(self, precision: str, work: Path) -> None:
+        self.tokenizer = self.tokenizer_class.from_pretrained(self.workload.model)
+
+    def run_batch(self, sources: List[List[int]]) -> List[List[int]]:
+        raise NotImplementedError
+
+    def generate(self, texts: List[str]) -> List[str]:
+        ids = self.tokenizer(texts, truncation=True, max_length=MAX_SOURCE_TOKENS).input_ids
+        order = sorted(range(len(ids)), key=lambda row: -len(ids[row]))
+        outputs: Dict[int, List[int]] = {}
+        for start in range(0, len(order), self.workload.batch_size):
+            rows = order[start : start + self.workload.batch_size]
+            outputs.update(zip(rows, self.run_batch([ids[row] for row in rows])))
+        in_order = [outputs[row] for row in range(len(ids))]
+        return self.tokenizer.batch_decode(in_order, skip_special_tokens=True)
+
+
+class Transformers(Peer):
+    def load(self, precision: str, work: Path) -> None:
+        super().load(precision, work)
+        self.model = self.model_class.from_pretrained(self.workload.model)
+
+    def run_batch(self, sources: List[List[int]]) -> List[List[int]]:
+        return self.model.generate(
+            **self.tokenizer.pad({"input_ids": sources}, return_tensors="pt"),
+            num_beams=self.workload.beam_size,
+            max_new_tokens=self.workload.max_steps,
+            min_new_tokens=self.workload.min_steps or None,
+        ).tolist()
+
+
+class CTranslate2(Peer):
+    def import_libraries(self) -> None:
+        import ctranslate2
+        from transformers import AutoTokenizer
+
+        self.tokenizer_class, self.translator_class = AutoTokenizer, ctranslate2.Translator
+
+    def load(self, precision: str, work: Path) -> None:
+        super().load(precision, work)
+        folder = _converted_folder(self.workload.model, work)
+        threads = int(os.environ["OMP_NUM_THREADS"])
+        self.model = self.translator_class(
+            str(folder), compute_type=precision, intra_threads=threads
+        )
+
+    def run_batch(self, sources: List[List[int]]) -> List[List[int]]:
+        results = self.model.translate_batch(
+            [self.tokenizer.convert_ids_to_tokens(ids) for ids in sources],
+            beam_size=self.workload.beam_size,
+            max_decoding_length=self.workload.max_steps,
+            min_decoding_length=self.workload.min_steps,
+        )
+        return [self.tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
+
+
+def _converted_folder(model: str, work: Path) -> Path:
+    return work / f"{Path(model).name}-ctranslate2"
+
+
+def _convert(model: str, folder: Path) -> None:
+    from ctranslate2.converters import TransformersConverter
+
+    TransformersConverter(model).convert(str(folder))
+
+
+def build_workload(name: str, data: Path, work: Path) -> Workload:
+    if name == "long":
+        papers = [json.loads(line) for line in lines(data / "scitldr" / "dev.jsonl", 64)]
+        sources = ["summarize: " + " ".join(paper["source"]) for paper in papers]
+        targets = [paper["target"] for paper in papers]
+        return Workload(FLAN, sources, targets, max_steps=64, precisions=("float32",))
+    english, german = (lines(data / "wmt" / f"newstest2013.{side}", 256) for side in ("en", "de"))
+    if name == "mt5":
+        fixed = {"max_steps": 32, "min_steps": 32, "precisions": ("float32",)}
+        return Workload(random_mt5(work), english[:64], None, **fixed)  # type: ignore[arg-type]
+    sources = ["translate English to German: " + line for line in english]
+    references = [[line] for line in german]
+    if name == "single":
+        return Workload(FLAN, sources[:8], references[:8], batch_size=1, precisions=("float32",))
+    return Workload(FLAN, sources, references, beam_size=4 if name == "beam" else 1)
+
+
+def measure(name: str, args: argparse.Namespace) -> List[Dict[str, Any]]:
+    workload = build_workload(name, args.data, args.work)
+    converted = _converted_folder(workload.model, args.work)
+    if not converted.exists():
+        in_own_process(_convert, workload.model, converted)
+    entries = [("transformers", Transformers, "float32")]
+    for precision in workload.precisions:
+        entries += [("CTranslate2", CTranslate2, precision), ("t5heads", Ours, precision)]
+    contenders = {
+        (label, precision): Contender(system, workload, precision, args.work)
+        for label, system, precision in entries
+    }
+    for contender in contenders.values():
+        for _ in range(2):
+            contender.call("timed", 1)
+    times: Dict[Tuple[str, str], List[float]] = {key: [] for key in contenders}
+    texts = {}
+    for _ in range(args.rounds):
+        for key, contender in contenders.items():
+            if sum(times[key]) < PATIENCE_SECONDS:
+                seconds, texts[key] = contender.call("timed", None)
+                times[key].append(seconds)
+                print(name, *key, f"{seconds:.1f} s", file=sys.stderr, flush=True)
+
+    rows = []
+    for (label, precision), contender in contenders.items():
+        peak, added = contender.call("memory")
+        contender.close()
+        best, outputs = min(times[label, precision]), texts[label, precision]
+        # int8 is compared with the same system's float32, and float32 with transformers'.
+        standard = texts[label if precision == "int8" else "transformers", "float32"]
+        rows.append(
+            {
+                "Workload": name,
+                "System": f"{label} {precision}",
+                "Seconds": f"{best:.1f}",
+                "× transformers": f"{min(times['transformers', 'float32']) / best:.1f}",
+                "Peak MB": f"{peak:.0f}",
+                "Above imports": f"{added:.0f}",
+                "chrF": _chrf(outputs, workload.references),
+                "Same text": f"{sum(map(str.__eq__, outputs, standard))}/{len(outputs)}",
+            }
+        )
+    return rows
+
+
+def _chrf(outputs: List[str], references: Optional[List[List[str]]]) -> str:
+    from itertools import zip_longest
+
+    from sacrebleu import corpus_chrf
+
+    return (
+        f"{corpus_chrf(outputs, list(zip_longest(*references))).score:.2f}" if references else "–"
+    )
+
+
+def main() -> None:
+    names = ["greedy", "beam", "single", "long", "mt5"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds wmt/ and scitldr/")
+    parser.add_argument("--work", type=Path, default=Path("runs/bench"), help="for model files")
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=2)
+    args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = str(args.threads)
+    args.work.mkdir(parents=True, exist_ok=True)
+    print(describe_machine("torch", "transformers", "ctranslate2"), f"; {args.threads} threads\n")
+    print(markdown_table([row for name in args.only for row in measure(name, args)]))
+
+
+if __name__ == "__main__":
+    main()

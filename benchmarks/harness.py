@@ -1,0 +1,106 @@
+"""What the benchmarks share: a process for each contender, memory readings and tables."""
+
+import multiprocessing
+import platform
+import re
+from importlib.metadata import version
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Callable, Dict, List, Sequence
+
+MT5_SMALL = {
+    "vocab_size": 250_112,
+    "num_attention_heads": 6,
+    "feedforward_size": 1024,
+    "num_encoder_layers": 8,
+    "num_decoder_layers": 8,
+    "activation": "gelu_new",
+    "gated_feedforward": True,
+    "tie_word_embeddings": False,
+    "scale_output": False,
+}
+MULTILINGUAL_TOKENIZER = "FacebookAI/xlm-roberta-base"
+FLAN = "google/flan-t5-small"
+
+
+class Contender:
+    """An object that lives in a fresh process of its own, so that its memory is its own."""
+
+    def __init__(self, build: Callable[..., Any], *arguments: Any) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, far_end = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(far_end, build, arguments), daemon=True
+        )
+        self._process.start()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self._pipe.send((method, arguments))
+        return self._pipe.recv()
+
+    def close(self) -> None:
+        self._process.terminate()
+        self._process.join()
+
+
+def _serve(pipe: Connection, build: Callable[..., Any], arguments: Sequence[Any]) -> None:
+    served = build(*arguments)
+    while True:
+        method, arguments = pipe.recv()
+        pipe.send(getattr(served, method)(*arguments))
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def peak_megabytes() -> float:
+    """This process's largest resident size so far, as Linux counts it."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def random_mt5(work: Path) -> str:
+    """Random weights at mt5-small's size, with a real multilingual tokenizer as large as its."""
+    folder = work / "mt5-small-random"
+    if not folder.exists():
+        in_own_process(_write_random_mt5, folder)
+    return str(folder)
+
+
+def _write_random_mt5(folder: Path) -> None:
+    import shutil
+    import tempfile
+
+    import torch
+    from huggingface_hub import hf_hub_download
+
+    from allennlp_t5heads import T5HeadsModule
+    from allennlp_t5heads.checkpoints.export import export_checkpoint
+    from allennlp_t5heads.data.tokenizer import TextTokenizer
+
+    with tempfile.TemporaryDirectory() as alone:
+        shutil.copy(hf_hub_download(MULTILINGUAL_TOKENIZER, "tokenizer.json"), alone)
+        tokenizer = TextTokenizer.load(alone)
+    torch.manual_seed(0)
+    ids = {"pad_token_id": tokenizer.pad_id, "eos_token_id": tokenizer.eos_id}
+    module = T5HeadsModule(decoder_start_token_id=tokenizer.pad_id, **ids, **MT5_SMALL)
+    export_checkpoint(module, tokenizer, folder)
+
+
+def lines(path: Path, count: int) -> List[str]:
+    return path.read_text(encoding="utf-8").split("\n")[:count]
+
+
+def describe_machine(*packages: str) -> str:
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = ", ".join(f"{package} {version(package)}" for package in packages)
+    return (
+        f"{(processor or [platform.machine()])[0]}; Python {platform.python_version()}, {versions}"
+    )
+
+
+def markdown_table(rows: List[Dict[str, Any]]) -> str:
+    header = list(rows[0])
+    cells = [header, ["---"] * len(header), *([str(row[key]) for key in header] for row in rows)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
