@@ -1,5 +1,6 @@
 """The `t5heads` model: what AllenNLP's trainer, evaluator and archives talk to."""
 
+import inspect
 import math
 import os
 from typing import Any, Callable, Dict, List, Optional, Sequence, Union
@@ -59,6 +60,9 @@ class T5HeadsModel(Model):
         **kwargs: Any,
     ) -> None:
         """`saved_weights` is not a config key: `load` passes the trained weights' file in it."""
+        unknown = sorted(set(kwargs) - set(inspect.signature(Model.__init__).parameters))
+        if unknown:  # AllenNLP hands them to a constructor that takes **kwargs.
+            raise InputError(f"model.{unknown[0]} is not a key. docs/configuration.md lists them.")
         super().__init__(vocab, **kwargs)
         check_precision(precision)
         self.model_name = model_name

@@ -190,3 +190,6 @@ def _check_texts(batch_size: int, **arguments: Sequence[str]) -> None:
     for name, texts in arguments.items():
         if isinstance(texts, str):
             raise InputError(f"{name} must be a list of texts, not one text: put it in brackets.")
+        for index, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise InputError(f"{name}[{index}] is {text!r}, which is not a text.")

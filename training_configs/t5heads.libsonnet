@@ -76,7 +76,7 @@ function(
         { type: 'console_logger', should_log_inputs: false },
         { type: 'tensorboard', summary_interval: 10, should_log_parameter_statistics: false },
       ],
-      // They run an extra pass to look for a bias before a batch norm, which no model here has.
+      // They look for a bias before a batch norm, which no model here has.
       run_confidence_checks: false,
     },
 

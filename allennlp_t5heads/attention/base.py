@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from allennlp.common import Registrable
 from allennlp.modules.transformer.attention_module import AttentionModule, AttentionOutput
 from allennlp.modules.transformer.transformer_module import TransformerModule
-from torch import Tensor, nn
+from torch import Tensor
 
 from allennlp_t5heads.attention.cache import Cache
 from allennlp_t5heads.attention.dropout import dropout
 from allennlp_t5heads.attention.layout import Layout, Span
+from allennlp_t5heads.attention.norms import LayerNorm
 from allennlp_t5heads.attention.products import PLAIN, Linear
 from allennlp_t5heads.attention.sinusoids import sinusoids
 from allennlp_t5heads.attention.site import HeadRecord, Site
@@ -79,7 +80,7 @@ class HeadAttention(AttentionModule, Registrable):
                 self.add_module(name, Linear(hidden_size, size, bias, initialize))
                 self._self_readers.setdefault(reads, []).append(name)
         if self.gated:
-            self.value_norm = nn.LayerNorm(all_value_size)
+            self.value_norm = LayerNorm(all_value_size)
         self.output = Linear(all_value_size, hidden_size, bias, initialize)
 
     def energies(self, queries: Tensor, keys: Tensor, span: Span) -> Tensor:

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from allennlp_t5heads.attention.base import HeadAttention
 from allennlp_t5heads.attention.dropout import dropout
+from allennlp_t5heads.attention.norms import build_norm
 from allennlp_t5heads.attention.products import Linear, Products
 from allennlp_t5heads.attention.site import Site
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
-from allennlp_t5heads.modules.norms import build_norm
 
 _ACTIVATIONS: Dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from allennlp_t5heads.attention.base import HeadAttention
+from allennlp_t5heads.attention.norms import LayerNorm
 from allennlp_t5heads.attention.sinusoids import sinusoids
 from allennlp_t5heads.geometry import Geometry
 
@@ -26,7 +27,7 @@ class Positions(nn.Module):
             rows = torch.randn(geometry.max_positions, geometry.hidden_size)
             self.table = nn.Parameter(rows * geometry.hidden_size**-0.5)
         if self.read == "learned":
-            self.norm = nn.LayerNorm(geometry.hidden_size)
+            self.norm = LayerNorm(geometry.hidden_size)
         self.limit = geometry.max_positions if has_table or attention.has_position_table else None
 
     def vectors(self, length: int, like: Tensor) -> Tensor:

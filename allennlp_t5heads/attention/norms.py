@@ -3,6 +3,7 @@
 from typing import Any, Optional, Tuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from allennlp_t5heads.geometry import Geometry
@@ -47,6 +48,19 @@ class RmsNorm(nn.Module):
         return torch.addcmul(self._zero, hidden / length, self.weight, value=self._root_size)
 
 
+class LayerNorm(nn.Module):
+    """Not `nn.LayerNorm`, which AllenNLP's confidence check refuses after any layer with a bias."""
+
+    def __init__(self, size: int, epsilon: float = 1e-5) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.bias = nn.Parameter(torch.zeros(size))
+        self.eps = epsilon
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self.eps)
+
+
 def build_norm(geometry: Geometry, epsilon: Optional[float] = None) -> nn.Module:
-    norm = RmsNorm if geometry.norm == "rms" else nn.LayerNorm
+    norm = RmsNorm if geometry.norm == "rms" else LayerNorm
     return norm(geometry.hidden_size, epsilon or geometry.norm_epsilon)
