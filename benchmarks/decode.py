@@ -24,7 +24,7 @@ from harness import (
 )
 
 MAX_SOURCE_TOKENS = 512
-PATIENCE_SECONDS = 25  # A contender that has taken this long runs no further round.
+PATIENCE_SECONDS = 50  # A contender that has taken this long runs no further round.
 
 
 class Workload(NamedTuple):
@@ -229,7 +229,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds wmt/ and scitldr/")
     parser.add_argument("--work", type=Path, default=Path("runs/bench"), help="for model files")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(args.threads)

@@ -39,14 +39,13 @@ class Contender:
         return self._pipe.recv()
 
     def close(self) -> None:
-        self._process.terminate()
+        self._pipe.send(None)
         self._process.join()
 
 
 def _serve(pipe: Connection, build: Callable[..., Any], arguments: Sequence[Any]) -> None:
     served = build(*arguments)
-    while True:
-        method, arguments = pipe.recv()
+    for method, arguments in iter(pipe.recv, None):
         pipe.send(getattr(served, method)(*arguments))
 
 

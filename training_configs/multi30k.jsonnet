@@ -10,11 +10,11 @@ config(
   rate=1e-3,
   source_max_tokens=128,
   target_max_tokens=96,
-  batch_tokens=1024,
+  batch_tokens=512,
   beam_size=1,
 ) + {
   dataset_reader+: { source_suffix: '.en', target_suffix: '.de' },
-  // About a fifth of the pairs; null takes them all. The reader's max_instances would be
+  // About a tenth of the pairs; null takes them all. The reader's max_instances would be
   // stored in the archive, and cut the files given to `evaluate` as well.
-  data_loader+: { batches_per_epoch: 200 },
+  data_loader+: { batches_per_epoch: 150 },
 }

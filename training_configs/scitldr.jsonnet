@@ -10,9 +10,9 @@ config(
   rate=5e-4,
   source_max_tokens=512,
   target_max_tokens=64,
-  batch_tokens=2048,
+  batch_tokens=1024,
   beam_size=1,
   metrics=['rouge'],  // each summary is scored against all of its references
 ) + {
-  data_loader+: { batches_per_epoch: 130 },  // about half of the abstracts; null takes them all
+  data_loader+: { batches_per_epoch: 80 },  // about a sixth of the abstracts; null takes them all
 }

@@ -127,6 +127,7 @@ class HeadAttention(AttentionModule, Registrable):
         tokens = self._project(site, tokens=hidden, source=source, positions=position_vectors)
         queries = self._split_heads(tokens["query"], site.queries) if "query" in tokens else None
         keys, values = self._stored("key", tokens, site), self._stored("value", tokens, site)
+        assert values is not None
 
         def compute_weights() -> Tensor:
             return self.weights(queries, keys, site.span, bias)  # type: ignore[arg-type]

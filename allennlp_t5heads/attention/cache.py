@@ -39,11 +39,12 @@ class Cache:
                 stored[hole, :, : self.columns] = stored[mover, :, : self.columns]
             self.tensors[name] = stored[:sentences]
 
-    def keep_last(self, columns: int) -> None:
-        """Copy these columns out, so that the memory around them is freed."""
+    def keep_columns(self, columns: Tensor) -> None:
+        """Copy out each row's `columns` [sentences, n], so that the memory around them is freed."""
+        rows = torch.arange(len(columns), device=columns.device).unsqueeze(1)
         for name, stored in self.tensors.items():
-            self.tensors[name] = stored[:, :, self.columns - columns : self.columns].clone()
-        self.columns = columns
+            self.tensors[name] = stored[rows, :, columns].transpose(1, 2).contiguous()
+        self.columns = columns.size(1)
 
     def absorb(self, others: Sequence["Cache"]) -> None:
         """Take over the others' rows. Shorter rows are padded in front, so all end together."""

@@ -40,7 +40,7 @@ class _PredictManager(predict._PredictManager):
 def _archive_model(serialization_dir: str, **kwargs: Any) -> str:
     """Archive our runs under a temporary name, in a gzip file that only stores.
 
-    Trained weights shrink by 7%, which costs 15 s for 300 MB, and 2 s more on every load.
+    Trained weights hardly compress, and trying slows both the save and every load.
     """
     run = Path(serialization_dir)
     if not (run / "vocabulary" / ".t5heads").is_dir():

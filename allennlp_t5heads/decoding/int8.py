@@ -48,21 +48,23 @@ class Int8Matrix:
             self.norms[rows] = rounded.norm(dim=1) * scales[rows]
             self.errors[rows] = rounded.sub_(units).norm(dim=1) * scales[rows]
         self._multiply = kernel.pack(integers, scales)
-        # The farthest that rounding can move an input row whose peak is 1.
-        self.input_error = weight.size(1) ** 0.5 * 0.5 / kernel.levels
+        self._levels = kernel.levels
 
     def _rotated_units(self, rows: Tensor) -> Tuple[Tensor, Tensor]:
         rotated = torch.mm(rows.reshape(-1, self._block), self._rotation).view(rows.shape)
         peaks = rotated.abs().amax(1, keepdim=True).clamp_min_(_TINY)
         return rotated.div_(peaks), peaks
 
-    def unscaled(self, rows: Tensor) -> Tuple[Tensor, Tensor]:
-        """The product, with each row divided by its peak, and those peaks."""
+    def unscaled(self, rows: Tensor) -> Tuple[Tensor, Tensor, Tensor]:
+        """The product of rows divided by their peaks, the peaks, and how far rounding moved each."""
         units, peaks = self._rotated_units(rows)
-        return self._multiply(units), peaks
+        steps = units * self._levels
+        moved = (steps - steps.round()).norm(dim=1, keepdim=True) / self._levels
+        return self._multiply(units), peaks, moved
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return Tensor.mul_(*self.unscaled(rows))
+        units, peaks = self._rotated_units(rows)
+        return self._multiply(units).mul_(peaks)
 
 
 class Int8Products(PackedProducts):

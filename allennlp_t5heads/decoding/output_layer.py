@@ -46,25 +46,33 @@ class OutputLayer:
         # The leading tokens are rescored in float32. Only the tail's share stays approximate.
         hidden = self.module.scale_output(hidden)
         scores = matrix(hidden)
-        leaders = top(scores, min(count + _SPARE_CANDIDATES, scores.size(1)))[1]
-        exact = (self.module.lm_head.weight[leaders] * hidden.unsqueeze(1)).sum(2)
-        torch.log_softmax(scores.scatter_(1, leaders, exact), 1, out=scores)
+        leaders = top(scores, count + _SPARE_CANDIDATES)[1]
+        torch.log_softmax(scores.scatter_(1, leaders, self._exact(hidden, leaders)), 1, out=scores)
         best, places = self._forbid_end(scores, too_short).gather(1, leaders).topk(count)
         return best, leaders.gather(1, places)
 
     def unscored(
         self, hidden: Tensor, count: int, too_short: Optional[Tensor]
     ) -> Tuple[Tensor, Tensor]:
-        """`scored` for a count of 1, with zeros for log-probabilities. The token is exact."""
+        """`scored` for a count of 1, with zeros for log-probabilities."""
         self._unscreened_steps += self._int8 is None
         is_worthwhile = self.approximate or self._unscreened_steps > _STEPS_BEFORE_SCREENING
         matrix = self._screen() if is_worthwhile else None
         if matrix is None:
             logits = self._forbid_end(self.module.logits(hidden, self.products), too_short)
             tokens = top(logits, 1)[1]
+        elif self.approximate:
+            hidden = self.module.scale_output(hidden)
+            rough = self._forbid_end(matrix.unscaled(hidden)[0], too_short)
+            leaders = top(rough, 1 + _SPARE_CANDIDATES)[1]
+            tokens = leaders.gather(1, self._exact(hidden, leaders).argmax(1, keepdim=True))
         else:
             tokens = self._screened_argmax(matrix, self.module.scale_output(hidden), too_short)
         return hidden.new_zeros(len(hidden), 1), tokens
+
+    def _exact(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """The float32 logits of each row's own `tokens`."""
+        return (self.module.lm_head.weight[tokens] * hidden.unsqueeze(1)).sum(2)
 
     def _screen(self) -> Optional[Int8Matrix]:
         layer = self.module.lm_head
@@ -74,7 +82,7 @@ class OutputLayer:
                 matrix = self._int8 = Int8Matrix(layer.weight, _ROTATION_BLOCK)
                 self._int8_state = state_of([layer])
                 per_length = matrix.errors + _FLOAT32_SLACK * matrix.norms
-                self._token_bounds = torch.stack([per_length, matrix.input_error * matrix.norms])
+                self._token_bounds = torch.stack([per_length, matrix.norms])
                 self._group_bounds = group_maxima(self._token_bounds)
         return self._int8
 
@@ -87,19 +95,18 @@ class OutputLayer:
         whose int8 logit plus this bound is below some token's true logit is not the best.
         """
         weight = self.module.lm_head.weight
-        rough, peaks = matrix.unscaled(hidden)
+        rough, peaks, moved = matrix.unscaled(hidden)  # All below is in units of these peaks.
         maxima = group_maxima(self._forbid_end(rough, too_short))
         columns = group_columns(maxima.argmax(1), len(weight))
         favourites = columns.gather(1, rough.gather(1, columns).argmax(1, keepdim=True))
-        floors = (weight[favourites.squeeze(1)] * hidden).sum(1, keepdim=True) / peaks
-        lengths = hidden.norm(dim=1, keepdim=True) / peaks
+        floors = self._exact(hidden, favourites) / peaks
+        factors = torch.cat([hidden.norm(dim=1, keepdim=True) / peaks, moved], dim=1)
 
-        per_length, fixed = self._group_bounds
-        ceilings = maxima.addcmul_(lengths, per_length).add_(fixed)
-        rows, groups = (ceilings >= floors).nonzero().unbind(1)
+        rows, groups = (maxima.addmm_(factors, self._group_bounds) >= floors).nonzero().unbind(1)
         columns = group_columns(groups, len(weight))
-        per_length, fixed = self._token_bounds[:, columns]
-        ceilings = rough[rows.unsqueeze(1), columns].addcmul_(lengths[rows], per_length).add_(fixed)
+        ceilings = rough.take(columns + len(weight) * rows.unsqueeze(1))
+        for factor, bounds in zip(factors[rows].split(1, dim=1), self._token_bounds):
+            ceilings.addcmul_(factor, bounds.take(columns))
         contenders = torch.cat([columns[ceilings >= floors[rows]], favourites.squeeze(1)]).unique()
         exact = hidden @ weight[contenders].t()
         if too_short is not None:

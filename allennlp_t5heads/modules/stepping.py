@@ -84,9 +84,13 @@ class Stepper:
     def release_spare_memory(self) -> None:
         """Let go of dropped sentences' rows, and of columns that only they had filled."""
         used = int(self.steps.max()) * self.beams
+        columns = torch.arange(self.own_cache.columns, device=self.steps.device)[-used:]
+        self.own_cache.keep_columns(columns.expand(len(self), -1))
         self.ancestry = self.ancestry[:, :, -used:]
-        self.own_cache.keep_last(used)
-        self.cross_cache.keep_last(self.cross_cache.columns)
+        longest = int(self.source_mask.sum(1).max())
+        padding_first = self.source_mask.byte().sort(dim=1, stable=True).indices[:, -longest:]
+        self.cross_cache.keep_columns(padding_first)
+        self.source_mask = self.source_mask.gather(1, padding_first)
 
     def absorb(self, others: Sequence["Stepper"]) -> None:
         """Take over the sentences of others that have each made a step or more."""

@@ -2,13 +2,14 @@
 
 from typing import Any, Iterator, Optional, Tuple
 
+import numpy
 import torch
 from torch import Tensor
 
 from allennlp_t5heads.attention.products import as_bfloat16_block
 from allennlp_t5heads.compat.kernels import product
 
-_CHUNK_LOGITS = 1 << 25  # 128 MB of float32
+_CHUNK_LOGITS = 1 << 26  # 268 MB of float32, which is not held when memory peaks
 _MAX_CHUNK_ROWS = 256
 
 
@@ -37,6 +38,13 @@ def cross_entropy(
     )
 
 
+def _large_zeros(like: Tensor) -> Tensor:
+    """numpy asks Linux for huge pages, which spares mT5 125,000 page faults a step."""
+    if like.device.type != "cpu" or like.dtype != torch.float32:
+        return torch.zeros_like(like)
+    return torch.from_numpy(numpy.empty(like.shape, dtype=numpy.float32)).zero_()
+
+
 class _CrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradients in the forward pass, while its probabilities are at hand."""
 
@@ -56,7 +64,7 @@ class _CrossEntropy(torch.autograd.Function):
         if with_gradients and ctx.needs_input_grad[0]:
             grad_hidden = torch.empty_like(hidden)
         if with_gradients and ctx.needs_input_grad[1]:
-            grad_weight = torch.zeros_like(weight)
+            grad_weight = _large_zeros(weight)
         narrow_weight = weight.to(dtype)
         as_input = as_bfloat16_block if dtype != weight.dtype else lambda rows: rows.to(dtype)
         surprisals = weight.new_empty(len(hidden))

@@ -61,8 +61,9 @@ def test_the_screen_honours_the_minimum_length(kernel):
     module = wide_module()
     hidden = module.lm_head.weight[[1, 1]]  # the end token's own row
     first, second = module.logits(hidden)[0].topk(2).indices.tolist()
-    layer, too_short = OutputLayer(module, PLAIN, approximate=True), torch.tensor([False, True])
-    for choose in (layer.unscored, layer.scored):
+    exact, rough = (OutputLayer(module, PLAIN, approximate) for approximate in (False, True))
+    too_short = torch.tensor([False, True])
+    for choose in (exact.unscored, exact.scored, rough.unscored, rough.scored):
         assert choose(hidden, 1, too_short)[1].tolist() == [[first], [second]] == [[1], [second]]
 
 
