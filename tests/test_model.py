@@ -2,9 +2,10 @@ import json
 
 import pytest
 from allennlp.common.checks import ConfigurationError
+from allennlp.data import Vocabulary
 from allennlp.modules.transformer.attention_module import T5Attention
 
-from allennlp_t5heads import T5HeadsPredictor
+from allennlp_t5heads import T5HeadsModel, T5HeadsPredictor
 from support.texts import PAIRS
 
 pytestmark = pytest.mark.classic
@@ -128,3 +129,10 @@ def test_another_tokenizer_in_the_reader_is_refused(train, make_checkpoint):
 def test_testing_after_training_reports_the_text_metrics(train, pairs_file, tmp_path):
     train({"test_data_path": str(pairs_file), "evaluate_on_test": True})
     assert metrics_of(tmp_path)["test_chrf"] == metrics_of(tmp_path)["validation_chrf"]
+
+
+def test_testing_after_distributed_training_is_refused_at_the_start(tiny_checkpoint, tmp_path):
+    config = {"distributed": {"cuda_devices": [-1, -1]}, "evaluate_on_test": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigurationError, match="allennlp evaluate"):
+        T5HeadsModel(Vocabulary.empty(), str(tiny_checkpoint), serialization_dir=str(tmp_path))

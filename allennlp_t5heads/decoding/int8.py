@@ -56,7 +56,7 @@ class Int8Matrix:
         return rotated.div_(peaks), peaks
 
     def unscaled(self, rows: Tensor) -> Tuple[Tensor, Tensor, Tensor]:
-        """The product of rows divided by their peaks, the peaks, and how far rounding moved each."""
+        """For rows divided by their peaks: the product, the peaks, and each rounding error."""
         units, peaks = self._rotated_units(rows)
         steps = units * self._levels
         moved = (steps - steps.round()).norm(dim=1, keepdim=True) / self._levels

@@ -79,3 +79,14 @@ class RunFolder:
         pattern = re.compile(rf"{kind}_e(\d+)_b(\d+){self.suffix}\.th")
         matches = filter(None, map(pattern.fullmatch, names))
         return sorted(Point(int(match[1]), int(match[2])) for match in matches)
+
+
+def refuse_distributed_testing(folder: PathLike) -> None:
+    """AllenNLP would test in one process after the others have left, and fail before archiving."""
+    file = Path(folder, "config.json")
+    config = json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+    if config.get("distributed") and config.get("evaluate_on_test"):
+        raise InputError(
+            "evaluate_on_test does not work with distributed training. Remove it, and run "
+            "`allennlp evaluate` on the archive afterwards."
+        )
