@@ -10,6 +10,18 @@ from allennlp_t5heads.errors import InputError
 
 PathLike = Union[str, os.PathLike]
 
+# All that `new_folder` may delete, even when forced: the files of a model or tokenizer of ours.
+_MODEL_FILES = {
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "pytorch_model.bin",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer_config.json",
+}
+
 
 @contextmanager
 def new_file(path: PathLike, force: bool = False) -> Iterator[Path]:
@@ -34,13 +46,25 @@ def new_folder(path: PathLike, force: bool = False) -> Iterator[Path]:
     path = path.resolve()
     if path in (Path.cwd(), *Path.cwd().parents):
         raise InputError(f"{path} holds the working directory. Give the name of a new folder.")
-    _refuse_to_overwrite(path, path.exists() and any(path.iterdir()) and not force)
+    present = {entry.name for entry in path.iterdir()} if path.exists() else set()
+    if present - _MODEL_FILES:
+        raise InputError(
+            f"{path} already exists, and holds {min(present - _MODEL_FILES)}, which replacing it "
+            "would delete. Give the name of a new folder."
+        )
+    _refuse_to_overwrite(path, bool(present) and not force)
     with _staging_area(path) as staging:
         (staging / "new").mkdir()
         yield staging / "new"
         if path.exists():
             os.replace(path, staging / "old")
         os.replace(staging / "new", path)
+
+
+def refuse_to_replace(model: PathLike, folder: PathLike) -> None:
+    model = Path(model).resolve()
+    if Path(folder).resolve() in (model, *model.parents) and model.exists():
+        raise InputError(f"{folder} holds the model itself. Give the name of a new folder.")
 
 
 def _refuse_to_overwrite(path: Path, would_overwrite: bool) -> None:

@@ -141,7 +141,11 @@ class T5HeadsModel(Model):
             self._refuse_what_cannot_train(target)
         if target is not None:
             output["loss"] = self._loss(source, target, counts=bool(real))
-        if self.training or not real or (target is not None and not self._validates_by_search()):
+        if self.training or (target is not None and not self._validates_by_search()):
+            return output
+        if target is not None and not real:
+            # AllenNLP's own metrics expect every rank to call them for every batch.
+            self._score(target.ids[:0], target.rows([]), [])
             return output
 
         blank = [about.get("blank", False) for about in metadata]
@@ -234,7 +238,7 @@ class T5HeadsModel(Model):
 
     def _score(self, predictions: Tensor, target: Tokens, metadata: Metadata) -> None:
         assert self._text_metrics is not None
-        if "references" in metadata[0]:
+        if all("references" in about for about in metadata):
             references = [about["references"] for about in metadata]
         else:  # The stock reader keeps only token ids.
             references = [[text] for text in self.texts(target.unpadded())]

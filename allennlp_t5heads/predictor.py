@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from typing import Callable, List, Optional, Sequence
+from typing import Callable, Iterable, List, Optional
 
 import torch
 from allennlp.common import Params
@@ -82,7 +82,7 @@ class T5HeadsPredictor(Predictor):
 
     def generate(
         self,
-        texts: Sequence[str],
+        texts: Iterable[str],
         beam_size: Optional[int] = None,
         max_steps: Optional[int] = None,
         batch_size: int = 32,
@@ -94,14 +94,14 @@ class T5HeadsPredictor(Predictor):
 
     def generate_quietly(
         self,
-        texts: Sequence[str],
+        texts: Iterable[str],
         beam_size: Optional[int],
         max_steps: Optional[int],
         batch_size: int,
         on_finished: Optional[Callable[[], object]] = None,
     ) -> List[str]:
         """`generate` for one part of a stream: what was truncated is counted, not yet reported."""
-        _check_texts(batch_size, texts=texts)
+        (texts,) = _listed(batch_size, texts=texts)
         search = adjusted(self.model.t5.beam_search, self.model.t5, beam_size, max_steps)
         encoded = self.reader.encode_sources(texts)
         sources = [ids if text.strip() else [] for text, ids in zip(texts, encoded)]
@@ -110,10 +110,10 @@ class T5HeadsPredictor(Predictor):
 
     @torch.no_grad()
     def score(
-        self, sources: Sequence[str], targets: Sequence[str], batch_size: int = 32
+        self, sources: Iterable[str], targets: Iterable[str], batch_size: int = 32
     ) -> List[float]:
         """Each target's summed log-probability given its source, the end token included."""
-        _check_texts(batch_size, sources=sources, targets=targets)
+        sources, targets = _listed(batch_size, sources=sources, targets=targets)
         if len(sources) != len(targets):
             raise InputError(f"There are {len(sources)} sources but {len(targets)} targets.")
         sides = self.reader.encode_sources(sources), self.reader.encode_targets(targets)
@@ -184,12 +184,16 @@ class T5HeadsPredictor(Predictor):
         return results
 
 
-def _check_texts(batch_size: int, **arguments: Sequence[str]) -> None:
+def _listed(batch_size: int, **arguments: Iterable[str]) -> List[List[str]]:
+    """Each argument as a checked list, so that a generator or an open file works too."""
+    lists = []
     if batch_size < 1:
         raise InputError(f"batch_size is {batch_size}, but must be at least 1.")
     for name, texts in arguments.items():
         if isinstance(texts, str):
             raise InputError(f"{name} must be a list of texts, not one text: put it in brackets.")
-        for index, text in enumerate(texts):
+        lists.append(list(texts))
+        for index, text in enumerate(lists[-1]):
             if not isinstance(text, str):
                 raise InputError(f"{name}[{index}] is {text!r}, which is not a text.")
+    return lists

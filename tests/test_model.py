@@ -1,8 +1,10 @@
 import json
 
 import pytest
+import torch
 from allennlp.common.checks import ConfigurationError
 from allennlp.data import Vocabulary
+from allennlp.models import Model
 from allennlp.modules.transformer.attention_module import T5Attention
 
 from allennlp_t5heads import T5HeadsModel, T5HeadsPredictor
@@ -113,6 +115,8 @@ def test_data_past_a_position_table_is_refused_before_training(train):
         ({"beam_search": {"beam_size": 0}}, "beam_size must be positive"),
         ({"disagreement": {"terms": ["outputs"]}}, "disagreement.terms"),
         ({"scheduled_sampling": {"type": "exponential", "k": 2}}, "scheduled_sampling.k is 2"),
+        ({"label_smoothing": "0.1"}, "label_smoothing to be numeric"),
+        ({"scheduled_sampling": {"k": 5, "flor": 0.5}}, "scheduled_sampling.flor"),
         ({"label_smoothnig": 0.1}, "label_smoothnig"),
     ],
 )
@@ -136,3 +140,10 @@ def test_testing_after_distributed_training_is_refused_at_the_start(tiny_checkpo
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ConfigurationError, match="allennlp evaluate"):
         T5HeadsModel(Vocabulary.empty(), str(tiny_checkpoint), serialization_dir=str(tmp_path))
+
+
+def test_a_batch_of_fillers_scores_nothing(tiny_checkpoint):
+    model = Model.by_name("t5")(Vocabulary.empty(), str(tiny_checkpoint), metrics=["chrf"]).eval()
+    field = {"tokens": {"token_ids": torch.tensor([[5, 1]]), "mask": torch.ones(1, 2).bool()}}
+    assert model(field, field, [{"filler": True}]) == {"loss": 0}
+    assert set(model.get_metrics(reset=True).values()) == {0}

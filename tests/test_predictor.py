@@ -48,6 +48,7 @@ def test_generate_keeps_the_order_and_answers_blanks_with_blanks(predictor):
     alone = [predictor.generate([source])[0] for source in SOURCES[:6]]
     assert len(set(alone)) > 1
     assert predictor.generate(["", *SOURCES[:6], " "], batch_size=4) == ["", *alone, ""]
+    assert predictor.generate(iter(SOURCES[:6])) == alone
     assert predictor.generate([]) == []
 
 
@@ -63,6 +64,8 @@ def test_a_prefix_is_applied(tiny_checkpoint):
     [
         (lambda p: p.generate("one text"), "list of texts"),
         (lambda p: p.generate(["a", None]), r"texts\[1\] is None"),
+        (lambda p: p.generate(["a\ud83d"]), "not valid UTF-8"),
+        (lambda p: p.generate(["a"], beam_size=9999), "vocabulary has only"),
         (lambda p: p.generate(["a"], beam_size=0), "beam_size is 0"),
         (lambda p: p.generate(["a"], batch_size=0), "batch_size is 0"),
         (lambda p: p.score(["a"], []), "1 sources but 0 targets"),
@@ -154,3 +157,18 @@ def test_the_generate_verb_leaves_nothing_after_a_bad_line(run_allennlp, tiny_ar
     result = run_allennlp("t5heads", "generate", tiny_archive, inputs, "--output", tmp_path / "out")
     assert result.returncode == 1 and "in.txt" in result.stderr and "encoding" in result.stderr
     assert list(tmp_path.iterdir()) == [inputs]
+
+
+def test_evaluate_writes_readable_predictions(run_allennlp, tiny_archive, tmp_path):
+    data, written = tmp_path / "data.tsv", tmp_path / "predictions.jsonl"
+    data.write_text("size\tGröße\n", encoding="utf-8")
+    run_allennlp("evaluate", tiny_archive, data, "--predictions-output-file", written)
+    assert "Größe" in written.read_text(encoding="utf-8")
+
+
+def test_a_wrong_encoding_or_package_ends_in_a_message(run_allennlp, tiny_archive, tmp_path):
+    inputs = tmp_path / "in.jsonl"
+    inputs.write_bytes(b'{"source": "caf\xe9"}\n')
+    assert "is not UTF-8" in run_allennlp("predict", tiny_archive, inputs).stderr
+    result = run_allennlp("predict", tiny_archive, inputs, "--include-package", "mistyped")
+    assert "--include-package mistyped is neither" in result.stderr

@@ -20,6 +20,8 @@ function(
   local distributed = std.isArray(device);
   local longest = std.max(source_max_tokens, target_max_tokens);
 
+  assert std.isNumber(source_max_tokens) && std.isNumber(target_max_tokens) :
+         'source_max_tokens and target_max_tokens must be numbers here, as they bound a batch and the search.';
   assert !distributed || batch_size != null :
          'With several devices, give batch_size: batches by token count differ in number between processes, and AllenNLP drops the surplus.';
   // AllenNLP's sampler yields an empty batch when its first pair is over the budget.

@@ -1,13 +1,13 @@
 """What the analyses share: running a module on lists of token ids without disturbing it."""
 
 from contextlib import contextmanager
-from typing import Iterator, NamedTuple, Sequence, Tuple
+from typing import Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
+from allennlp_t5heads.decoding.searcher import padded
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.modules.t5 import T5HeadsModule
 
@@ -35,7 +35,7 @@ def evaluating(module: T5HeadsModule) -> Iterator[None]:
 
 def make_batch(module: T5HeadsModule, sources: IdLists, targets: IdLists) -> Batch:
     device = next(module.parameters()).device
-    return Batch(*(part.to(device) for part in (*_pad(sources), *_pad(targets))))
+    return Batch(*padded(sources, device), *padded(targets, device))
 
 
 def batches(
@@ -51,9 +51,3 @@ def batches(
     for start in tqdm(range(0, len(order), batch_size), unit="batch", leave=False, disable=None):
         chosen = order[start : start + batch_size]
         yield make_batch(module, [sources[i] for i in chosen], [targets[i] for i in chosen])
-
-
-def _pad(id_lists: IdLists) -> Tuple[Tensor, Tensor]:
-    ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in id_lists], batch_first=True)
-    lengths = torch.tensor([len(row) for row in id_lists])
-    return ids, torch.arange(ids.size(1)) < lengths[:, None]

@@ -15,7 +15,8 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return kernels.product(rows, weight, bias)
+        # Detached, because autograd forbids changing in place a view that a Function returns.
+        return kernels.product(rows, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tuple[Optional[Tensor], ...]:  # type: ignore[override]

@@ -5,7 +5,7 @@ import json
 import tarfile
 import tempfile
 from pathlib import Path
-from typing import Any, Dict, Mapping, Optional
+from typing import Any, Dict, Mapping, Optional, Sequence
 
 import torch
 from allennlp.common.meta import META_NAME, Meta
@@ -49,11 +49,16 @@ def write_archive(
         Vocabulary().save_to_files(str(folder / "vocabulary"))
         write_bundle(folder, module_type_of(module), module.geometry, tokenizer)
         torch.save(module.state_dict(prefix="t5."), folder / WEIGHTS_FILE)
-        # Weights barely compress, and inflating them would slow every load. They come last so
-        # that `inspect` can stop before them.
-        with tarfile.open(file, "w:gz", compresslevel=0) as archive:
-            for name in ("config.json", META_NAME, "vocabulary", WEIGHTS_FILE):
-                archive.add(folder / name, arcname=name, filter=_without_owner)
+        pack(file, folder, ["config.json", META_NAME, "vocabulary"], folder / WEIGHTS_FILE)
+
+
+def pack(file: Path, folder: Path, patterns: Sequence[str], weights: Path) -> None:
+    """Write what the patterns match in `folder`, then the weights: `inspect` stops before them."""
+    # Weights barely compress, and inflating them would slow every load.
+    with tarfile.open(file, "w:gz", compresslevel=0) as archive:
+        for path in (path for pattern in patterns for path in folder.glob(pattern)):
+            archive.add(path, str(path.relative_to(folder)), filter=_without_owner)
+        archive.add(weights, WEIGHTS_FILE, filter=_without_owner)
 
 
 def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:

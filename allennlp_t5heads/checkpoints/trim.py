@@ -16,7 +16,7 @@ from allennlp_t5heads.data.tokenizer_trimming import (
     used_ids,
 )
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, new_folder
+from allennlp_t5heads.files import PathLike, new_folder, refuse_to_replace
 from allennlp_t5heads.modules.t5 import T5HeadsModule
 
 _TOKEN_ID_KEYS = ("pad_token_id", "eos_token_id", "decoder_start_token_id")
@@ -44,6 +44,7 @@ def trim_checkpoint(
     force: bool = False,
 ) -> TrimReport:
     """Writes the smaller checkpoint. Without a `prefix`, an archive's own is provided for."""
+    refuse_to_replace(model_name, folder)
     with new_folder(folder, force) as destination:
         source = open_source(model_name)
         tokenizer = TextTokenizer.load(source.tokenizer_folder)

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import pkgutil
@@ -45,6 +46,8 @@ def _verbs() -> Iterator[Tuple[str, ModuleType]]:
 
 def _run_plainly(name: str, run: Callable, args: argparse.Namespace) -> None:
     """Run a verb without AllenNLP's log of every parameter, and end a mistake in one message."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     if os.environ.get("ALLENNLP_DEBUG"):
         return run(args)
     chatty = [logging.getLogger(library) for library in ("allennlp", "httpx")]

@@ -5,7 +5,6 @@ A .png file is a grid of the chosen ones. Source and target may each have up to 
 """
 
 import argparse
-import re
 from pathlib import Path
 
 from allennlp_t5heads.analysis.attention_page import attention_page
@@ -38,9 +37,6 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--output {args.output} must end in .html or .png.")
     if not args.source.strip():
         raise InputError("--source is empty. Give the text that the model should read.")
-    # Bytes that the terminal's encoding cannot decode arrive as lone surrogates.
-    if re.search("[\ud800-\udfff]", args.source + (args.target or "")):
-        raise InputError("--source or --target is not valid UTF-8. Convert the text to UTF-8.")
     with new_file(args.output, args.force) as path:
         maps = options.load_predictor(args).attention(args.source, args.target)
         if suffix == ".html":

@@ -7,8 +7,7 @@ from allennlp_t5heads.checkpoints.assembly import assemble
 from allennlp_t5heads.checkpoints.export import export_checkpoint, require_expressible
 from allennlp_t5heads.checkpoints.source import open_source
 from allennlp_t5heads.commands import options
-from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import new_folder
+from allennlp_t5heads.files import new_folder, refuse_to_replace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    archive = Path(args.archive).resolve()
-    if args.folder.resolve() in (archive, *archive.parents) and archive.exists():
-        raise InputError(f"{args.folder} holds the model itself. Give the name of a new folder.")
+    refuse_to_replace(args.archive, args.folder)
     with new_folder(args.folder, args.force) as folder:
         source = open_source(args.archive)
         require_expressible(source.geometry)

@@ -11,8 +11,9 @@ from allennlp.common.util import lazy_groups_of
 from tqdm import tqdm
 
 from allennlp_t5heads.commands import options
-from allennlp_t5heads.data.lines import read_lines
+from allennlp_t5heads.data.lines import DEFAULT_ENCODING, read_lines
 from allennlp_t5heads.decoding.precision import PRECISIONS
+from allennlp_t5heads.decoding.settings import BEAM_SIZE, MAX_STEPS
 from allennlp_t5heads.files import new_file
 
 # Lines are sorted by length within a window of this many batches.
@@ -23,12 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_running_model(parser)
     parser.add_argument("input", metavar="INPUT", help="one text a line; - is standard input")
     parser.add_argument("--output", metavar="FILE", help="where to write; else standard output")
-    parser.add_argument("--encoding", default="utf-8-sig", help="the input's encoding")
+    parser.add_argument("--encoding", default=DEFAULT_ENCODING, help="the input's encoding")
     own = "(default = the archive's, or {})"
-    parser.add_argument("--beam-size", type=options.positive, help=f"1 is greedy {own.format(4)}")
-    parser.add_argument(
-        "--max-steps", type=options.positive, help=f"most tokens in an output {own.format(256)}"
-    )
+    beams, steps = own.format(BEAM_SIZE), own.format(MAX_STEPS)
+    parser.add_argument("--beam-size", type=options.positive, help=f"1 is greedy {beams}")
+    parser.add_argument("--max-steps", type=options.positive, help=f"the longest output {steps}")
     parser.add_argument("--batch-size", type=options.positive, default=32, help="lines at a time")
     parser.add_argument("--precision", choices=PRECISIONS, help=own.format("float32"))
     parser.add_argument(

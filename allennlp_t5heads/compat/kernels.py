@@ -4,7 +4,7 @@ Each is probed once, by running it. Every caller works without it, in plain PyTo
 """
 
 import inspect
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Callable, Dict, Iterable, Optional
 
 import torch
@@ -49,14 +49,22 @@ def prefers_onednn(weight: Tensor) -> bool:
     return weight.numel() >= _ONEDNN_MIN_WEIGHT and has_onednn(weight)
 
 
+def _with_round_rows(multiply: Product, rows: Tensor) -> Tensor:
+    """oneDNN keeps a kernel of nearly a megabyte for each shape, so let it see few of them."""
+    count = len(rows)
+    spare = -count % (1 if count < 4 else 4 if count <= 32 else 8 if count <= 128 else 32)
+    return multiply(F.pad(rows, (0, 0, 0, spare)))[:count] if spare else multiply(rows)
+
+
 def product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
     """`rows @ weight.T + bias`, outside autograd."""
     if not prefers_onednn(weight):
         return F.linear(rows, weight, bias)
     if len(rows) > _FEW_ROWS or bias is not None or not weight.is_contiguous():
-        return _onednn_product(rows, weight, bias)
+        return _with_round_rows(lambda rows: _onednn_product(rows, weight, bias), rows)
     # The kernel rearranges its second operand at each call, so that should be the small one.
-    return _onednn_product(weight, rows.contiguous()).t().contiguous()
+    swapped = _with_round_rows(lambda rows: _onednn_product(weight, rows.contiguous()).t(), rows)
+    return swapped.contiguous()
 
 
 def packed_product(weight: Tensor, bias: Optional[Tensor]) -> Product:
@@ -64,7 +72,7 @@ def packed_product(weight: Tensor, bias: Optional[Tensor]) -> Product:
     if not has_onednn(weight):
         return lambda rows: F.linear(rows, weight, bias)
     packed = _onednn_pack(weight)
-    return lambda rows: _onednn_product(rows, packed, bias)
+    return partial(_with_round_rows, lambda rows: _onednn_product(rows, packed, bias))
 
 
 def has_native_bfloat16(device: torch.device) -> bool:

@@ -7,11 +7,13 @@ import sys
 import tarfile
 import traceback
 import zlib
-from typing import Callable, Optional
+from typing import Callable, List, Optional
 
 from allennlp import commands
+from allennlp.commands.predict import _PredictManager
 from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
+from allennlp.common.from_params import construct_arg
 from allennlp.data.data_loaders import WorkerError
 from allennlp.models.archival import extracted_archive
 from torch.multiprocessing.spawn import ProcessRaisedException
@@ -41,6 +43,12 @@ def describe_mistake(error: Exception) -> Optional[str]:
         return str(error)
     if _raised_in(Params.from_file, error):
         return f"the config or its overrides cannot be read. {str(error).strip()}"
+    if isinstance(error, UnicodeError) and _raised_in(_PredictManager._get_json_data, error):
+        return f"the input is not UTF-8 ({error}). Save it with that encoding."
+    if isinstance(error, ModuleNotFoundError) and error.name in _included_packages():
+        return f"--include-package {error.name} is neither in this folder nor installed."
+    if isinstance(error, TypeError) and _raised_in(construct_arg, error, directly=True):
+        return f"a value in the config has the wrong type. {error}"
     if isinstance(error, (tarfile.TarError, EOFError, zlib.error)):
         if _raised_in(extracted_archive.__wrapped__, error):
             return f"the model is not a whole model.tar.gz archive ({error})."
@@ -51,9 +59,14 @@ def describe_mistake(error: Exception) -> Optional[str]:
     return None
 
 
-def _raised_in(function: Callable, error: Exception) -> bool:
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_code is function.__code__ for frame, _ in frames)
+def _raised_in(function: Callable, error: Exception, directly: bool = False) -> bool:
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return function.__code__ in (codes[-1:] if directly else codes)
+
+
+def _included_packages() -> List[str]:
+    flag = re.compile(r"--include-package[ =](\w+)")
+    return flag.findall(" ".join(sys.argv))
 
 
 def _keep_in_log_files(error: Exception) -> None:

@@ -1,6 +1,7 @@
 """Small changes to AllenNLP's own commands: a quiet start, UTF-8 text, and quick archives."""
 
 import io
+import json
 import os
 import sys
 import tarfile
@@ -13,6 +14,7 @@ from unittest import mock
 from allennlp.commands import predict, train
 from allennlp.common import plugins, util
 from allennlp.common.checks import ConfigurationError
+from allennlp.evaluation.serializers import serializers
 from allennlp.models import archival
 
 
@@ -57,3 +59,4 @@ def repair() -> None:
     plugins.import_module_and_submodules = _import_without_downloads
     predict._PredictManager = _PredictManager
     train.archive_model = _archive_model
+    serializers.json = SimpleNamespace(dumps=partial(json.dumps, ensure_ascii=False))

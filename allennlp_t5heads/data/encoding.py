@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from typing import List, NamedTuple, Optional, Sequence, Set
 
-from allennlp_t5heads.data.lines import RECORD_LIMIT, excerpt, too_long
+from allennlp_t5heads.data.lines import RECORD_LIMIT, SURROGATE, excerpt, too_long
 from allennlp_t5heads.data.tokenizer import TextTokenizer
 from allennlp_t5heads.errors import InputError
 
@@ -49,6 +49,9 @@ class SideEncoder:
         for text in texts:
             if len(text) > RECORD_LIMIT:
                 raise too_long(f"The {self.side} {excerpt(text, 40)}")
+            # Bytes that a terminal's encoding cannot decode arrive as lone surrogates.
+            if SURROGATE.search(text):
+                raise InputError(f"The {self.side} {text[:40]!a} is not valid UTF-8. Convert it.")
         rows = self.tokenizer.encode(texts)
         cut, unknown = self._damage_in(rows, range(len(rows)))
         if cut:

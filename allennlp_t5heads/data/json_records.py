@@ -6,7 +6,7 @@ from typing import IO, Any, Iterator, List, Optional, Tuple, Union
 
 from allennlp_t5heads.data.lines import (
     RECORD_LIMIT,
-    PathLike,
+    SURROGATE,
     excerpt,
     open_text,
     read_lines,
@@ -14,13 +14,13 @@ from allennlp_t5heads.data.lines import (
     undecodable,
 )
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import PathLike
 
 JSON_EXTENSIONS = (".json", ".jsonl", ".ndjson")
 
 # Numbers stay as they were spelled ("1.50"), and NaN, which pandas writes for a gap, is a gap.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _FORMS = "The file must hold one JSON object on each line, or one array of objects."
 
 
@@ -80,7 +80,7 @@ def as_text(value: Any, name: str, place: str) -> str:
             f'not text. Give `source_field` or `target_field` a path to the text: "{name}.KEY".'
         )
     text = value if isinstance(value, str) else json.dumps(value)
-    if _SURROGATE.search(text):
+    if SURROGATE.search(text):
         raise InputError(
             f'{place}: "{name}" holds half of a surrogate pair (\\ud800 to \\udfff), as left by '
             "cutting an emoji in two. Remove it."

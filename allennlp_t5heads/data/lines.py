@@ -3,18 +3,19 @@
 import gzip
 import io
 import os
+import re
 import sys
 import zlib
 from contextlib import contextmanager
 from itertools import count
-from typing import IO, Iterator, Union
+from typing import IO, Iterator
 
 from allennlp_t5heads.errors import InputError
-
-PathLike = Union[str, "os.PathLike[str]"]
+from allennlp_t5heads.files import PathLike
 
 RECORD_LIMIT = 1_000_000  # characters
 DEFAULT_ENCODING = "utf-8-sig"
+SURROGATE = re.compile("[\ud800-\udfff]")  # half a character, which no tokenizer takes
 
 
 def read_lines(path: PathLike, encoding: str = DEFAULT_ENCODING) -> Iterator[str]:

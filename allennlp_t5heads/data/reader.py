@@ -22,11 +22,12 @@ from allennlp_t5heads.data.fields import (
     TokenIdsField,
     UnsizedMetadataField,
 )
-from allennlp_t5heads.data.lines import DEFAULT_ENCODING, RECORD_LIMIT, PathLike
+from allennlp_t5heads.data.lines import DEFAULT_ENCODING, RECORD_LIMIT
 from allennlp_t5heads.data.pairs import Findings, Pair, PairFormat
 from allennlp_t5heads.data.summary import Ledger, Summary
 from allennlp_t5heads.data.tokenizer import TextTokenizer
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import PathLike
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from collections import Counter
 from itertools import chain, islice
 from typing import Iterable, Iterator, List, NamedTuple, Optional, Sequence
 
-from allennlp_t5heads.data.lines import RECORD_LIMIT, PathLike, extension, read_lines, too_long
+from allennlp_t5heads.data.lines import RECORD_LIMIT, extension, read_lines, too_long
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import PathLike
 
 TABLE_EXTENSIONS = (".tsv", ".tab", ".csv")
 HEADER_ROWS = 10

@@ -3,8 +3,9 @@
 from typing import Any, Iterator
 
 from allennlp_t5heads.data.json_records import JSON_EXTENSIONS, as_text, read_records
-from allennlp_t5heads.data.lines import DEFAULT_ENCODING, PathLike, extension, read_lines
+from allennlp_t5heads.data.lines import DEFAULT_ENCODING, extension, read_lines
 from allennlp_t5heads.data.tables import TABLE_EXTENSIONS, Table
+from allennlp_t5heads.files import PathLike
 
 
 def read_texts(path: PathLike, encoding: str = DEFAULT_ENCODING) -> Iterator[str]:

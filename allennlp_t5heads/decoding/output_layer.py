@@ -46,7 +46,7 @@ class OutputLayer:
         # The leading tokens are rescored in float32. Only the tail's share stays approximate.
         hidden = self.module.scale_output(hidden)
         scores = matrix(hidden)
-        leaders = top(scores, count + _SPARE_CANDIDATES)[1]
+        leaders = top(scores, min(count + _SPARE_CANDIDATES, scores.size(1)))[1]
         torch.log_softmax(scores.scatter_(1, leaders, self._exact(hidden, leaders)), 1, out=scores)
         best, places = self._forbid_end(scores, too_short).gather(1, leaders).topk(count)
         return best, leaders.gather(1, places)

@@ -11,8 +11,8 @@ from torch import Tensor
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
-_BEAM_SIZE = 4
-_MAX_STEPS = 256
+BEAM_SIZE = 4
+MAX_STEPS = 256
 _PER_TOKEN = "length-normalized-sequence-log-prob"
 
 
@@ -35,8 +35,8 @@ def build_beam_search(
 ) -> BeamSearch:
     """The config's `beam_search` block, over our defaults."""
     settings = {
-        "beam_size": _BEAM_SIZE,
-        "max_steps": min(_MAX_STEPS, module.decoder.positions.limit or _MAX_STEPS),
+        "beam_size": BEAM_SIZE,
+        "max_steps": min(MAX_STEPS, module.decoder.positions.limit or MAX_STEPS),
         "final_sequence_scorer": {"type": _PER_TOKEN},
         **copy.deepcopy(keys or {}),
     }
@@ -66,6 +66,11 @@ def adjusted(
 
 
 def _fitting(search: BeamSearch, module: EncoderDecoder) -> BeamSearch:
+    if search.beam_size > module.geometry.vocab_size:
+        raise InputError(
+            f"beam_size is {search.beam_size}, but the vocabulary has only "
+            f"{module.geometry.vocab_size} tokens. Lower it."
+        )
     limit = module.decoder.positions.limit
     if limit is not None and search.max_steps > limit:
         raise InputError(

@@ -3,7 +3,6 @@
 import json
 import logging
 import pickle
-import tarfile
 from pathlib import Path
 from typing import Dict, List, Mapping, Optional, Sequence
 
@@ -12,7 +11,7 @@ from allennlp.common.meta import META_NAME
 from allennlp.models.archival import CONFIG_NAME
 from torch import Tensor
 
-from allennlp_t5heads.checkpoints.unpacking import WEIGHTS_FILE
+from allennlp_t5heads.checkpoints.archive import pack
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, new_file
@@ -32,14 +31,10 @@ def average_run(
             raise InputError(f"{needed} is missing. Give the folder that `allennlp train` wrote.")
     config = json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8"))
     patterns = [CONFIG_NAME, META_NAME, "vocabulary", *(config.get("include_in_archive") or [])]
-    # Weights barely compress, and inflating them would slow every load.
-    with new_file(archive, force) as file, tarfile.open(file, "w:gz", compresslevel=0) as tar:
-        for pattern in patterns:
-            for path in folder.glob(pattern):
-                tar.add(path, str(path.relative_to(folder)))
+    with new_file(archive, force) as file:
         weights = file.with_name(file.name + ".th")
         torch.save(average_weights(files), weights)
-        tar.add(weights, WEIGHTS_FILE)
+        pack(file, folder, patterns, weights)
     return files
 
 

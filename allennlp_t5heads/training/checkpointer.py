@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Tuple, Union
 
+import numpy
 import torch
 import torch.distributed as dist
 from allennlp.common.file_utils import hardlink_or_copy
@@ -83,7 +84,8 @@ class AtomicCheckpointer(Checkpointer):
         checkpoint = trainer.get_checkpoint_state()  # None where another process saves the model
         if checkpoint is not None:
             _refuse_weights_that_are_not_finite(trainer.model)
-            files[TRAINING_STATE] = {**checkpoint.trainer_state, **_unfinished_business(trainer)}
+            state = {**checkpoint.trainer_state, **_unfinished_business(trainer)}
+            files[TRAINING_STATE] = _without_numpy(state)
             files[WEIGHTS] = checkpoint.model_state  # last: its arrival completes the checkpoint
         for kind, state in files.items():
             _save(state, self._run.path(point, kind))
@@ -198,6 +200,15 @@ def _refuse_weights_that_are_not_finite(model: torch.nn.Module) -> None:
             "checkpoints are untouched. Lower the learning rate, set trainer.grad_norm, and "
             "leave trainer.use_amp off, because T5 overflows in float16."
         )
+
+
+def _without_numpy(state: Any) -> Any:
+    """Schedulers and metrics leave numpy scalars, which loading without code would refuse."""
+    if isinstance(state, dict):
+        return {key: _without_numpy(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_without_numpy, state))
+    return state.item() if isinstance(state, numpy.generic) else state
 
 
 def _save(state: Any, path: Path) -> None:

@@ -24,8 +24,10 @@ class ScheduledSampling(nn.Module, Registrable):
     default_implementation = "inverse_sigmoid"
     steps_begun: Tensor
 
-    def __init__(self, floor: float = 0.0, top_k: Optional[int] = 1) -> None:
+    def __init__(self, floor: float = 0.0, top_k: Optional[int] = 1, **unknown: Any) -> None:
         super().__init__()
+        if unknown:
+            raise InputError(f"scheduled_sampling.{min(unknown)} is not a key of this schedule.")
         _require(0 <= floor <= 1, "floor", floor, "between 0 and 1")
         _require(top_k is None or top_k >= 1, "top_k", top_k, "at least 1, or null")
         self.floor = floor

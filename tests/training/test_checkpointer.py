@@ -176,3 +176,12 @@ def test_divergence_stops_the_run_and_leaves_the_good_weights(
     assert names_in(run, "model_state*")[-1] == "model_state_e1_b0.th"
     assert_same_weights(run / "best.th", run / "model_state_e1_b0.th")
     assert all(torch.isfinite(weight).all() for weight in load_tensors(run / "best.th").values())
+
+
+def test_a_scheduler_that_computes_with_numpy_recovers(tmp_path, tiny_checkpoint, pairs_file):
+    scheduler = {"type": "cosine", "t_initial": 3}
+    overrides = {"trainer.learning_rate_scheduler": scheduler, "trainer.num_epochs": 1}
+    run = trained(tmp_path / "run", tiny_checkpoint, pairs_file, overrides)
+    state = load_tensors(run / "training_state_e1_b0.th")
+    assert type(state["optimizer"]["param_groups"][0]["lr"]) is float
+    trained(run, tiny_checkpoint, pairs_file, overrides, "--recover")
