@@ -42,7 +42,7 @@ lint: setup
 	.venv/bin/mypy
 
 test-current: setup
-	$(ONE_THREAD) .venv/bin/python -m pytest -q
+	$(ONE_THREAD) .venv/bin/python -m pytest -q --numprocesses=2 --dist=loadfile
 
 # Its report is printed in one piece, as the other stack is printing too.
 test-classic:

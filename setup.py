@@ -91,7 +91,7 @@ setup(
         'lmdb<1.7; python_version < "3.9"',  # later ones install on Python 3.8, but do not import
     ],
     extras_require={
-        "test": ["hypothesis", "pytest", "setuptools>=64", "wheel"],
+        "test": ["hypothesis", "pytest", "pytest-xdist", "setuptools>=64", "wheel"],
         "lint": ["mypy", "ruff"],
         "bench": ["ctranslate2", "psutil"],
     },

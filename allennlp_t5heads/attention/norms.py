@@ -45,7 +45,8 @@ class RmsNorm(nn.Module):
             return _RmsNorm.apply(hidden, self.weight, self.epsilon)
         # Decoding pays for each operation rather than for its size, and this form has four.
         length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(self._floor)
-        return torch.addcmul(self._zero, hidden / length, self.weight, value=self._root_size)
+        zero = self._zero.to(hidden.dtype)  # torch 1.12 cannot promote it
+        return torch.addcmul(zero, hidden / length, self.weight, value=self._root_size)
 
 
 class LayerNorm(nn.Module):

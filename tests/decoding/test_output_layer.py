@@ -13,7 +13,7 @@ from allennlp_t5heads.testing import AWKWARD_SIZES
 KERNELS = [kernel for kernel in int8_kernels.CANDIDATES if kernel.is_exact()]
 
 
-@pytest.fixture(params=KERNELS, ids=lambda kernel: f"{kernel.build.__name__}-{kernel.levels}")
+@pytest.fixture(params=KERNELS, ids=[f"{k.build.__name__}-{k.levels}" for k in KERNELS])
 def kernel(request, monkeypatch):
     monkeypatch.setattr(int8, "integer_kernel", lambda: request.param)
     monkeypatch.setattr(output_layer, "_SMALLEST_SCREENED", 0)
