@@ -17,6 +17,8 @@ Product = Callable[[Tensor], Tensor]
 _ONEDNN_MIN_WEIGHT = 1 << 17
 _TYPICAL_ROWS = 32
 _FEW_ROWS = 64
+# There, torch's default product (MKL's) beats oneDNN's on many rows, by up to 45%.
+_IS_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
 
 
 def _onednn_product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
@@ -58,9 +60,10 @@ def _with_round_rows(multiply: Product, rows: Tensor) -> Tensor:
 
 def product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
     """`rows @ weight.T + bias`, outside autograd."""
-    if not prefers_onednn(weight):
+    can_swap = len(rows) <= _FEW_ROWS and bias is None and weight.is_contiguous()
+    if not prefers_onednn(weight) or (_IS_INTEL and not can_swap):
         return F.linear(rows, weight, bias)
-    if len(rows) > _FEW_ROWS or bias is not None or not weight.is_contiguous():
+    if not can_swap:
         return _with_round_rows(lambda rows: _onednn_product(rows, weight, bias), rows)
     # The kernel rearranges its second operand at each call, so that should be the small one.
     swapped = _with_round_rows(lambda rows: _onednn_product(weight, rows.contiguous()).t(), rows)
