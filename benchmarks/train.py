@@ -191,7 +191,8 @@ def run_workload(name: str, args: argparse.Namespace) -> List[Dict[str, Any]]:
     batches = multi30k_batches(args.data, 1 + args.steps, grouped=name == "grouped")
     if name == "unsorted":
         entries.append(Entry("t5heads, output term", Ours, FLAN, {"disagreement": {}}))
-        entries.append(Entry("t5heads, bfloat16", Ours, FLAN, {"precision": "bfloat16"}))
+        if "bf16" in Path("/proc/cpuinfo").read_text():
+            entries.append(Entry("t5heads, bfloat16", Ours, FLAN, {"precision": "bfloat16"}))
     if name != "mt5":
         return race(entries, batches)
     model = random_mt5(args.work)
