@@ -62,7 +62,7 @@ def train(name: str, args: argparse.Namespace) -> None:
     overrides = json.dumps({**RUNS[name], "model.precision": args.precision})
     command = [*ALLENNLP, "train", str(CONFIG), "-s", str(run), "-o", overrides]
     command += ["--file-friendly-logging", *(["--recover"] if run.exists() else [])]
-    print(f"Training {name}; its log is {run}.log", file=sys.stderr, flush=True)
+    sys.stderr.write(f"Training {name}; its log is {run}.log\n")  # in one piece, as runs overlap
     with open(f"{run}.log", "ab") as log:
         subprocess.run(command, env=environment, stdout=log, stderr=log, check=True)
 

@@ -17,8 +17,9 @@ Product = Callable[[Tensor], Tensor]
 _ONEDNN_MIN_WEIGHT = 1 << 17
 _TYPICAL_ROWS = 32
 _FEW_ROWS = 64
+_CAPABILITIES: Dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 # There, torch's default product (MKL's) beats oneDNN's on many rows, by up to 45%.
-_IS_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_IS_INTEL = "Intel" in _CAPABILITIES.get("cpu_name", "")
 
 
 def _onednn_product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
