@@ -6,6 +6,7 @@ first step is a warm-up, and gives the loss without dropout, which shows that bo
 
 import argparse
 import json
+import logging
 import os
 import random
 import subprocess
@@ -66,6 +67,7 @@ class Ours(Trainer):
         from allennlp_t5heads import T5HeadsReader
         from allennlp_t5heads.training.optimizer import FastAdamW
 
+        logging.disable(logging.WARNING)  # SciTLDR's texts are cut on purpose
         block = Params({"type": "t5heads", "model_name": name, "metrics": [], **keys})
         self.model = Model.from_params(block, vocab=Vocabulary.empty())
         self.reader = T5HeadsReader(name, "", *limits)

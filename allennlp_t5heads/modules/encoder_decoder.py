@@ -10,9 +10,12 @@ from allennlp_t5heads.attention.layout import Layout, Span
 from allennlp_t5heads.attention.positional import PosNetAttention
 from allennlp_t5heads.attention.products import PLAIN, Linear, Products
 from allennlp_t5heads.attention.site import Probe, Site
+from allennlp_t5heads.compat.allocator import release_freed_memory
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.modules.stack import Stack, StackOutput
+
+_LARGE_TABLE = 1 << 26  # weights; mT5's embeddings have more, and T5's fewer
 
 
 class EncoderDecoder(nn.Module):
@@ -52,7 +55,12 @@ class EncoderDecoder(nn.Module):
     ) -> StackOutput:
         layout = Layout(mask)
         site = Site("encoder", layout, layout, Span.between(layout, layout), products, probe=probe)
-        return self.encoder(self.token_embeddings(layout.pack(token_ids)), site, trace=trace)
+        embedded = self.token_embeddings(layout.pack(token_ids))
+        table = self.token_embeddings.weight
+        if embedded.requires_grad and not table.is_cuda and table.numel() >= _LARGE_TABLE:
+            # The table's gradient comes last, and can take the room of the freed activations.
+            embedded.register_hook(lambda _: release_freed_memory())
+        return self.encoder(embedded, site, trace=trace)
 
     def decode(
         self,

@@ -1,6 +1,7 @@
 import copy
 import math
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from allennlp_t5heads import T5HeadsModule
 from allennlp_t5heads.attention.layout import Layout
 from allennlp_t5heads.attention.products import PLAIN, Linear
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.modules import encoder_decoder
 from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.testing import AWKWARD_SIZES, random_tokens, run
 from allennlp_t5heads.training import loss
@@ -78,6 +80,18 @@ def test_bfloat16_stays_near_float32_with_float32_gradients():
     )
     assert narrow.dtype == torch.float32
     assert (narrow - wide).norm() < 0.1 * wide.norm()
+
+
+def test_memory_is_released_only_before_a_large_tables_gradient(monkeypatch):
+    module, batch = small(dropout=0), (random_tokens(7, 5), random_tokens(6, 8))
+    release = mock.Mock(wraps=encoder_decoder.release_freed_memory)
+    monkeypatch.setattr(encoder_decoder, "release_freed_memory", release)
+    plain = gradients(Objective()(module, *batch).total, module)
+    monkeypatch.setattr(encoder_decoder, "_LARGE_TABLE", module.token_embeddings.weight.numel())
+    total = Objective()(module, *batch).total
+    assert release.call_count == 0
+    assert_close(gradients(total, module), plain)
+    assert release.call_count == 1
 
 
 def cosine_record(*heads):
