@@ -210,7 +210,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds multi30k/ and scitldr/")
     parser.add_argument("--work", type=Path, default=Path("runs/bench"), help="for model files")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--steps", type=int, default=12, help="timed; the larger workloads run half")
+    parser.add_argument("--steps", type=int, default=12, help="timed; large workloads run half")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(args.threads)
