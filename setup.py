@@ -7,6 +7,7 @@ from setuptools.command.build_py import build_py
 
 BOTH_STACKS = [
     "huggingface-hub",
+    "ijson",
     "matplotlib",
     "more-itertools",
     "protobuf",
@@ -30,7 +31,7 @@ CLASSIC_STACK = [
 
 # AllenNLP's pins cannot be met here, so it is installed with --no-deps and we list what it imports.
 CURRENT_STACK = [
-    "torch>=2.4",
+    "torch>=2.6",
     "torchvision",
     "transformers>=5,<6",
     "base58",
@@ -44,7 +45,9 @@ CURRENT_STACK = [
     "jsonnet",
     "lmdb",
     "nltk",
+    "peft",
     "py-rouge",
+    "pyarrow",
     "pytest",
     "sacremoses",
     "scikit-learn",

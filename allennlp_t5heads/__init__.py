@@ -9,7 +9,7 @@ from allennlp_t5heads.attention import multi_head
 from allennlp_t5heads.attention.base import HeadAttention
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.model import T5HeadsModel
-from allennlp_t5heads.modules.t5 import T5HeadsModule
-from allennlp_t5heads.modules.transformer import TransformerModule
+from allennlp_t5heads.t5_module import T5HeadsModule
+from allennlp_t5heads.t5_module import TransformerModule
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.training import optimizer

@@ -2,10 +2,11 @@
 
 import dataclasses
 import difflib
-from typing import Any, Dict, Mapping, Optional
+from typing import Any, Dict, List, Mapping, Optional
 
 from allennlp_t5heads.errors import InputError
 
+SITES = ("encoder", "decoder", "cross")
 ACTIVATIONS = ("relu", "gelu", "gelu_new", "silu")
 
 _CHOICES = {
@@ -34,6 +35,8 @@ class Geometry:
     feedforward_size: int = 2048
     num_encoder_layers: int = 6
     num_decoder_layers: int = 6
+    # For a site, the numbers of the heads that each layer keeps. A site left out keeps them all.
+    kept_heads: Optional[Dict[str, List[List[int]]]] = None
 
     encoder_attention: Dict[str, Any] = dataclasses.field(default_factory=_dot_product)
     decoder_attention: Dict[str, Any] = dataclasses.field(default_factory=_dot_product)
@@ -51,7 +54,8 @@ class Geometry:
     relative_attention_max_distance: int = 128
     max_positions: int = 128  # rows of a learned position table, where there is one
 
-    tie_word_embeddings: bool = True
+    share_embeddings: bool = True  # between the encoder and the decoder
+    tie_word_embeddings: bool = True  # the decoder's embeddings and the output matrix
     scale_output: bool = True  # the decoder's output, by hidden_size ** -0.5
     scale_embeddings: bool = False  # by hidden_size ** 0.5
     scale_energies: bool = False  # dot products, by attention_head_size ** -0.5
@@ -72,6 +76,9 @@ class Geometry:
             if field.name.endswith("_attention") and isinstance(value, (str, Mapping)):
                 block = {"type": value} if isinstance(value, str) else {**_dot_product(), **value}
                 object.__setattr__(self, field.name, block)
+                continue
+            if field.name == "kept_heads":
+                object.__setattr__(self, field.name, self._checked_heads(value))
                 continue
             wanted = self._unmet_requirement(field, value)
             if wanted:
@@ -101,6 +108,40 @@ class Geometry:
         else:
             met, wanted = type(value) is int and value > 0, "a positive whole number"
         return None if met else wanted
+
+    def _checked_heads(self, sites: Any) -> Optional[Dict[str, List[List[int]]]]:
+        """Each layer's heads in order, for the sites that have lost any."""
+        if not isinstance(sites, Mapping) or not set(sites) <= set(SITES):
+            raise InputError(
+                f"module.kept_heads is {sites!r}, but must be a block with the keys "
+                f"{', '.join(SITES)}, or some of them."
+            )
+        every_head = list(range(self.num_attention_heads))
+        for site, layers in sites.items():
+            if not isinstance(layers, (list, tuple)) or len(layers) != self.num_layers(site):
+                raise InputError(
+                    f"module.kept_heads.{site} is {layers!r}, but must have a list of heads for "
+                    f"each of the {self.num_layers(site)} layers."
+                )
+            for layer, heads in enumerate(layers):
+                is_list = isinstance(heads, (list, tuple)) and set(map(type, heads)) == {int}
+                if not is_list or len(set(heads) & set(every_head)) != len(heads):
+                    raise InputError(
+                        f"module.kept_heads.{site}[{layer}] is {heads!r}, but must list one or "
+                        f"more different heads from 0 to {every_head[-1]}."
+                    )
+        ordered = {site: [sorted(heads) for heads in layers] for site, layers in sites.items()}
+        pruned = [site for site in ordered if any(heads != every_head for heads in ordered[site])]
+        return {site: ordered[site] for site in pruned} or None
+
+    def num_layers(self, site: str) -> int:
+        return self.num_encoder_layers if site == "encoder" else self.num_decoder_layers
+
+    def heads_at(self, site: str, layer: int) -> List[int]:
+        """The heads of one attention, by the numbers that they had before any pruning."""
+        if self.kept_heads is None or site not in self.kept_heads:
+            return list(range(self.num_attention_heads))
+        return list(self.kept_heads[site][layer])
 
     @property
     def value_size(self) -> int:

@@ -15,8 +15,7 @@ from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.modules.stepping import Stepper
-from allennlp_t5heads.modules.t5 import T5HeadsModule
-from allennlp_t5heads.modules.transformer import TransformerModule
+from allennlp_t5heads.t5_module import T5HeadsModule, TransformerModule
 from allennlp_t5heads.training.disagreement import TERMS, Disagreement
 from allennlp_t5heads.training.objective import Objective, Tokens
 from allennlp_t5heads.training.scheduled_sampling import LinearSampling

@@ -76,7 +76,7 @@ def _write_random_mt5(folder: Path) -> None:
 
     from allennlp_t5heads import T5HeadsModule
     from allennlp_t5heads.checkpoints.export import export_checkpoint
-    from allennlp_t5heads.data.tokenizer import TextTokenizer
+    from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
     with tempfile.TemporaryDirectory() as alone:
         shutil.copy(hf_hub_download(MULTILINGUAL_TOKENIZER, "tokenizer.json"), alone)

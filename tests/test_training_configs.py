@@ -10,7 +10,7 @@ from allennlp.nn.beam_search import BeamSearch
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.model import T5HeadsModel
-from allennlp_t5heads.modules.transformer import TransformerModule
+from allennlp_t5heads.t5_module import TransformerModule
 from support.runs import CONFIGS, metrics_of, trained
 from support.texts import PAIRS
 

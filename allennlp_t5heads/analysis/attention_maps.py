@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from allennlp_t5heads.analysis.running import evaluating, make_batch
-from allennlp_t5heads.attention.site import SITES, HeadRecord
-from allennlp_t5heads.data.tokenizer import TextTokenizer
+from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.modules.t5 import T5HeadsModule
+from allennlp_t5heads.geometry import SITES
+from allennlp_t5heads.t5_module import T5HeadsModule
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 MAX_TOKENS = 256
 START_LABEL = "<start>"

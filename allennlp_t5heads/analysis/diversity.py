@@ -7,8 +7,9 @@ from statistics import mean
 from typing import Dict, List, Optional, Tuple
 
 from allennlp_t5heads.analysis.running import IdLists, batches, evaluating
-from allennlp_t5heads.attention.site import SITES, HeadRecord
-from allennlp_t5heads.modules.t5 import T5HeadsModule
+from allennlp_t5heads.attention.site import HeadRecord
+from allennlp_t5heads.geometry import SITES
+from allennlp_t5heads.t5_module import T5HeadsModule
 from allennlp_t5heads.training.disagreement import TERMS
 
 Scores = Dict[str, Optional[float]]  # by term; "position" is None without a softmax

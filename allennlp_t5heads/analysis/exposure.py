@@ -9,7 +9,7 @@ from torch import Tensor
 
 from allennlp_t5heads.analysis.running import Batch, IdLists, batches, evaluating
 from allennlp_t5heads.decoding.greedy import free_run
-from allennlp_t5heads.modules.t5 import T5HeadsModule
+from allennlp_t5heads.t5_module import T5HeadsModule
 
 LOGIT_ROWS = 128  # at a time: 128 MB at mT5's vocabulary size
 

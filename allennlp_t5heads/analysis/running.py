@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from allennlp_t5heads.decoding.searcher import padded
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.modules.t5 import T5HeadsModule
+from allennlp_t5heads.t5_module import T5HeadsModule
 
 IdLists = Sequence[Sequence[int]]
 

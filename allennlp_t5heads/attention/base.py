@@ -10,13 +10,14 @@ from allennlp.modules.transformer.transformer_module import TransformerModule
 from torch import Tensor
 
 from allennlp_t5heads.attention.cache import Cache
-from allennlp_t5heads.attention.dropout import dropout
-from allennlp_t5heads.attention.layout import Layout, Span
-from allennlp_t5heads.attention.norms import LayerNorm
-from allennlp_t5heads.attention.products import PLAIN, Linear
-from allennlp_t5heads.attention.sinusoids import sinusoids
 from allennlp_t5heads.attention.site import HeadRecord, Site
+from allennlp_t5heads.attention.span import Span
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.dropout import dropout
+from allennlp_t5heads.layers.layout import Layout
+from allennlp_t5heads.layers.linear import PLAIN, Linear
+from allennlp_t5heads.layers.norms import LayerNorm
+from allennlp_t5heads.layers.sinusoids import sinusoids
 
 _CROSS_READERS = {"tokens": ["query"], "source": ["key", "value"]}
 
@@ -49,11 +50,15 @@ class HeadAttention(AttentionModule, Registrable):
         max_positions: int = 128,
         layer_index: int = 0,
         initialize: bool = True,
+        heads: Optional[List[int]] = None,
     ) -> None:
         # Not the parent's constructor: that is where the divisibility check sits.
         TransformerModule.__init__(self)
         self.hidden_size = hidden_size
-        self.num_attention_heads = num_attention_heads
+        # After pruning, `heads` says which of the original heads these are.
+        self.heads = list(range(num_attention_heads)) if heads is None else heads
+        self.num_original_heads = num_attention_heads
+        self.num_attention_heads = num_attention_heads = len(self.heads)
         self.attention_head_size = attention_head_size
         self.value_head_size = attention_head_size if value_head_size is None else value_head_size
         for key in ("hidden_size", "num_attention_heads", "attention_head_size", "value_head_size"):
@@ -132,6 +137,8 @@ class HeadAttention(AttentionModule, Registrable):
         def compute_weights() -> Tensor:
             return self.weights(queries, keys, site.span, bias)  # type: ignore[arg-type]
 
+        if bias is not None and bias.size(1) > self.num_attention_heads:
+            bias = bias[:, self.heads]
         dropping = self.training and self.dropout > 0
         weights = mixed = None
         if not dropping and site.head_mask is None:
@@ -148,7 +155,7 @@ class HeadAttention(AttentionModule, Registrable):
             real_values = tokens["value"].unflatten(1, (self.num_attention_heads, -1))
             get_weights = compute_weights if weights is None else lambda: weights
             record = HeadRecord(
-                site, self.layer_index, self.softmax, real_values, outputs, get_weights
+                site, self.layer_index, self.heads, self.softmax, real_values, outputs, get_weights
             )
             probed = site.probe(record)
         joined = outputs.flatten(1)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from allennlp_t5heads.attention.base import HeadAttention
-from allennlp_t5heads.attention.layout import Span
 from allennlp_t5heads.attention.positional import look_up
+from allennlp_t5heads.attention.span import Span
 from allennlp_t5heads.errors import InputError
 
 
@@ -44,7 +44,7 @@ class GaussianAttention(DirectAttention):
     """A fixed bell of width 1. Heads peak in turn on the previous, same and next token."""
 
     def energies(self, queries: Tensor, keys: Tensor, span: Span) -> Tensor:
-        heads = torch.arange(self.num_attention_heads, device=span.offsets.device)
+        heads = torch.tensor(self.heads, device=span.offsets.device)
         peaks = heads % (2 if self.is_decoder else 3) - 1
         distances = (span.offsets - peaks.view(1, -1, 1, 1)).to(self.output.weight.dtype)
         # The far tail is dropped before it reaches denormal numbers, which are slow to multiply.

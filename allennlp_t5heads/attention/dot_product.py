@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from allennlp_t5heads.attention.base import HeadAttention
-from allennlp_t5heads.attention.layout import Span
+from allennlp_t5heads.attention.span import Span
 from allennlp_t5heads.compat import kernels
 
 
@@ -49,7 +49,7 @@ class DotProductAttention(HeadAttention):
             self.scale = 1.0
         if relative_attention_num_buckets is not None:
             self.relative_attention_bias = nn.Embedding(
-                relative_attention_num_buckets, self.num_attention_heads
+                relative_attention_num_buckets, self.num_original_heads
             )
             nn.init.normal_(self.relative_attention_bias.weight, std=self.hidden_size**-0.5)
 

@@ -7,8 +7,8 @@ from allennlp.modules.attention import Attention
 from allennlp.nn.util import masked_softmax
 from torch import Tensor
 
-from allennlp_t5heads.attention.products import Linear
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.linear import Linear
 
 
 @Attention.register("multi_head")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from allennlp_t5heads.attention.base import HeadAttention
-from allennlp_t5heads.attention.layout import Span
+from allennlp_t5heads.attention.span import Span
 from allennlp_t5heads.errors import InputError
 
 

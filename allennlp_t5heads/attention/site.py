@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Callable, Optional
+from typing import Callable, List, Optional
 
 from torch import Tensor
 
 from allennlp_t5heads.attention.cache import Cache
-from allennlp_t5heads.attention.layout import Layout, Span
-from allennlp_t5heads.attention.products import PLAIN, Products
-
-SITES = ("encoder", "decoder", "cross")
+from allennlp_t5heads.attention.span import Span
+from allennlp_t5heads.layers.layout import Layout
+from allennlp_t5heads.layers.linear import PLAIN, Products
 
 
 class HeadRecord:
@@ -20,6 +19,7 @@ class HeadRecord:
         self,
         site: "Site",
         layer: int,
+        heads: List[int],
         softmax: bool,
         values: Tensor,
         outputs: Tensor,
@@ -27,6 +27,7 @@ class HeadRecord:
     ) -> None:
         self.site = site.name  # "encoder", "decoder" or "cross"
         self.layer = layer
+        self.heads = heads  # their numbers before any pruning
         self.softmax = softmax
         self.queries = site.queries
         self.values = values  # [key tokens, H, dv]

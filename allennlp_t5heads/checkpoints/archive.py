@@ -15,9 +15,9 @@ from allennlp_t5heads.checkpoints.assembly import module_type_of
 from allennlp_t5heads.checkpoints.bundle import write_bundle
 from allennlp_t5heads.checkpoints.source import Source
 from allennlp_t5heads.checkpoints.unpacking import WEIGHTS_FILE
-from allennlp_t5heads.data.tokenizer import TextTokenizer
 from allennlp_t5heads.files import PathLike, new_file
-from allennlp_t5heads.modules.t5 import T5HeadsModule
+from allennlp_t5heads.t5_module import T5HeadsModule
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 
 def config_for(source: Source, prefix: Optional[str] = None) -> Dict[str, Any]:

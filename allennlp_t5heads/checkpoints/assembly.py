@@ -17,12 +17,11 @@ from allennlp_t5heads.checkpoints.overrides import (
     without_precomputation,
 )
 from allennlp_t5heads.checkpoints.source import Source, open_source, open_trained
-from allennlp_t5heads.data.tokenizer import TextTokenizer
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.geometry import Geometry
-from allennlp_t5heads.modules import transformer  # noqa: F401 (registers a module type)
-from allennlp_t5heads.modules.t5 import PretrainedLoader, T5HeadsModule
+from allennlp_t5heads.t5_module import PretrainedLoader, T5HeadsModule
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 logger = logging.getLogger(__name__)
 

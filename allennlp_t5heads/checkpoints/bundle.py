@@ -11,7 +11,7 @@ from allennlp_t5heads.files import PathLike, new_folder
 from allennlp_t5heads.geometry import Geometry
 
 if TYPE_CHECKING:
-    from allennlp_t5heads.data.tokenizer import TextTokenizer
+    from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 FORMAT_VERSION = 1
 # AllenNLP archives all of `vocabulary/`, and does not take a dotted name for a namespace.

@@ -15,11 +15,11 @@ from allennlp_t5heads.checkpoints.transformers_format import (
     their_name,
 )
 from allennlp_t5heads.checkpoints.weight_files import SAFETENSORS_FILE, Tensors
-from allennlp_t5heads.data.tokenizer import TextTokenizer
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, new_folder
 from allennlp_t5heads.geometry import Geometry
-from allennlp_t5heads.modules.t5 import T5HeadsModule
+from allennlp_t5heads.t5_module import T5HeadsModule
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 _FIXED_IN_T5 = {
     "bias": False,

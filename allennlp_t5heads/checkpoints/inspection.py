@@ -7,7 +7,7 @@ import torch
 from allennlp_t5heads.checkpoints.assembly import find_module_class
 from allennlp_t5heads.checkpoints.export import differences_from_t5
 from allennlp_t5heads.checkpoints.source import PublishedSource, Source, StockSource
-from allennlp_t5heads.modules.t5 import T5HeadsModule
+from allennlp_t5heads.t5_module import T5HeadsModule
 
 _FLOAT32_BYTES = 4
 _COPIES_UNDER_ADAM = 4  # the weights, their gradients and two moments

@@ -9,6 +9,7 @@ from typing import Any, Collection, Dict, Optional
 from allennlp_t5heads.checkpoints import transformers_format as published
 from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER, has_bundle, read_bundle
 from allennlp_t5heads.checkpoints.location import Location, locate_on_hub, read_json_object
+from allennlp_t5heads.checkpoints.prefix import with_inherited_prefix
 from allennlp_t5heads.checkpoints.unpacking import WEIGHTS_FILE, unpack_archive
 from allennlp_t5heads.checkpoints.weight_files import (
     Tensors,
@@ -17,11 +18,10 @@ from allennlp_t5heads.checkpoints.weight_files import (
     read_weight_file,
     stored_names,
 )
-from allennlp_t5heads.data.prefix import with_inherited_prefix
-from allennlp_t5heads.data.tokenizer_files import TOKENIZER_FILES
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.tokenization.files import TOKENIZER_FILES
 
 _MODULE_PREFIX = "t5."  # the Model's attribute
 _STOCK_NORM_EPSILON = 1e-6

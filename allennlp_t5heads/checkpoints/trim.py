@@ -8,16 +8,16 @@ import torch
 from allennlp_t5heads.checkpoints.assembly import assemble
 from allennlp_t5heads.checkpoints.export import export_checkpoint, require_expressible
 from allennlp_t5heads.checkpoints.source import open_source
-from allennlp_t5heads.data.tokenizer import TextTokenizer
-from allennlp_t5heads.data.tokenizer_trimming import (
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import PathLike, new_folder, refuse_to_replace
+from allennlp_t5heads.t5_module import T5HeadsModule
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
+from allennlp_t5heads.tokenization.trimming import (
     needed_ids,
     restrict,
     trimmable_pipeline,
     used_ids,
 )
-from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, new_folder, refuse_to_replace
-from allennlp_t5heads.modules.t5 import T5HeadsModule
 
 _TOKEN_ID_KEYS = ("pad_token_id", "eos_token_id", "decoder_start_token_id")
 _VOCABULARY_MATRICES = ("token_embeddings.weight", "lm_head.weight")

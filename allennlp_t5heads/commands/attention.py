@@ -8,10 +8,10 @@ import argparse
 from pathlib import Path
 
 from allennlp_t5heads.analysis.attention_page import attention_page
-from allennlp_t5heads.attention.site import SITES
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import new_file
+from allennlp_t5heads.geometry import SITES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ The folder serves as a config's model_name, with load_weights set to false.
 import argparse
 
 from allennlp_t5heads.commands import options, text_options
-from allennlp_t5heads.data.tokenizer_training import train_tokenizer
 from allennlp_t5heads.files import new_folder
+from allennlp_t5heads.tokenization.training import train_tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

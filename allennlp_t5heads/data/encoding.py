@@ -5,8 +5,8 @@ from collections import Counter
 from typing import List, NamedTuple, Optional, Sequence, Set
 
 from allennlp_t5heads.data.lines import RECORD_LIMIT, SURROGATE, excerpt, too_long
-from allennlp_t5heads.data.tokenizer import TextTokenizer
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 logger = logging.getLogger(__name__)
 

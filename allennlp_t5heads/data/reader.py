@@ -11,9 +11,9 @@ from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Tupl
 
 from allennlp.data import DatasetReader, Field, Instance
 
+from allennlp_t5heads.checkpoints import prefix
 from allennlp_t5heads.checkpoints.bundle import has_bundle
 from allennlp_t5heads.checkpoints.source import Source, open_source
-from allennlp_t5heads.data import prefix
 from allennlp_t5heads.data.encoding import SideEncoder
 from allennlp_t5heads.data.fields import (
     SOURCE_LENGTHS,
@@ -25,9 +25,9 @@ from allennlp_t5heads.data.fields import (
 from allennlp_t5heads.data.lines import DEFAULT_ENCODING, RECORD_LIMIT
 from allennlp_t5heads.data.pairs import Findings, Pair, PairFormat
 from allennlp_t5heads.data.summary import Ledger, Summary
-from allennlp_t5heads.data.tokenizer import TextTokenizer
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 logger = logging.getLogger(__name__)
 

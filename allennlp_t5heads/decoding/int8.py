@@ -12,10 +12,10 @@ from typing import Optional, Sequence, Tuple
 import torch
 from torch import Tensor, nn
 
-from allennlp_t5heads.attention.products import joined_weights
 from allennlp_t5heads.compat.int8_kernels import integer_kernel
 from allennlp_t5heads.compat.kernels import Product
 from allennlp_t5heads.decoding.packing import PackedProducts
+from allennlp_t5heads.layers.linear import joined_weights
 
 _WEIGHT_LEVELS = 127
 _ROWS_AT_ONCE = 2048

@@ -5,11 +5,11 @@ from typing import Any, List, Optional, Tuple
 import torch
 from torch import Tensor
 
-from allennlp_t5heads.attention.products import Products
 from allennlp_t5heads.decoding.int8 import Int8Matrix
 from allennlp_t5heads.decoding.packing import is_plain, state_of
 from allennlp_t5heads.decoding.precision import has_int8
 from allennlp_t5heads.decoding.top_tokens import group_columns, group_maxima, top
+from allennlp_t5heads.layers.linear import Products
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 _ROTATION_BLOCK = 128

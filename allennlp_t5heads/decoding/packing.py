@@ -5,8 +5,8 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 import torch
 from torch import Tensor, nn
 
-from allennlp_t5heads.attention.products import Linear, Products, joined_weights
 from allennlp_t5heads.compat import kernels
+from allennlp_t5heads.layers.linear import Linear, Products, joined_weights
 
 
 class _Packed(NamedTuple):

@@ -8,16 +8,16 @@ from allennlp.nn.beam_search import BeamSearch, DeterministicSampler
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from allennlp_t5heads.attention.layout import Layout
-from allennlp_t5heads.attention.products import PLAIN
 from allennlp_t5heads.decoding.beams import Beams, Hypothesis, NextTokens
 from allennlp_t5heads.decoding.int8 import Int8Products
 from allennlp_t5heads.decoding.output_layer import OutputLayer
 from allennlp_t5heads.decoding.packing import PackedBfloat16Products, PackedProducts
 from allennlp_t5heads.decoding.precision import has_int8
+from allennlp_t5heads.layers.layout import Layout
+from allennlp_t5heads.layers.linear import PLAIN
 from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.modules.stepping import Stepper
-from allennlp_t5heads.modules.t5 import T5HeadsModule
+from allennlp_t5heads.t5_module import T5HeadsModule
 
 _ENCODER_TOKENS = 1024  # at a time on a CPU, so that the activations stay in its cache
 _PARKING_SHARE = 0.4

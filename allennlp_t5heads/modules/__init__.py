@@ -1,1 +1,1 @@
-"""The encoder-decoder: layers, positions and the `T5Module` subclasses."""
+"""The encoder-decoder: its blocks, stacks and positions."""

@@ -6,33 +6,46 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from allennlp_t5heads.attention.layout import Layout, Span
+from allennlp_t5heads.attention import direct, dot_product  # noqa: F401 (they register variants)
 from allennlp_t5heads.attention.positional import PosNetAttention
-from allennlp_t5heads.attention.products import PLAIN, Linear, Products
 from allennlp_t5heads.attention.site import Probe, Site
+from allennlp_t5heads.attention.span import Span
 from allennlp_t5heads.compat.allocator import release_freed_memory
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.layers.layout import Layout
+from allennlp_t5heads.layers.linear import PLAIN, Linear, Products
 from allennlp_t5heads.modules.stack import Stack, StackOutput
 
 _LARGE_TABLE = 1 << 26  # weights; mT5's embeddings have more, and T5's fewer
 
 
 class EncoderDecoder(nn.Module):
+    @classmethod
+    def from_geometry(cls, geometry: Geometry, initialize: bool = True) -> "EncoderDecoder":
+        module = cls()
+        module.build(geometry, initialize)
+        return module
+
     def build(self, geometry: Geometry, initialize: bool) -> None:
         """Make all parts anew. Without `initialize`, large weights are allocated but untouched."""
         self.geometry = geometry
         vocabulary, width = geometry.vocab_size, geometry.hidden_size
-        table = torch.empty(vocabulary, width)
-        self.token_embeddings = nn.Embedding(vocabulary, width, _weight=table)
-        self.encoder = Stack(geometry, False, self.token_embeddings, initialize)
+
+        def embeddings() -> nn.Embedding:
+            return nn.Embedding(vocabulary, width, _weight=torch.empty(vocabulary, width))
+
+        self.token_embeddings = embeddings()  # the decoder's, where the two differ
+        source_embeddings = self.token_embeddings if geometry.share_embeddings else embeddings()
+        self.encoder = Stack(geometry, False, source_embeddings, initialize)
         self.decoder = Stack(geometry, True, self.token_embeddings, initialize)
         self.lm_head = Linear(width, vocabulary, bias=False, initialize=False)
         if geometry.tie_word_embeddings:
             self.lm_head.weight = self.token_embeddings.weight
         if initialize:
             # Both the stacks' inputs and the logits start with a variance of about 1.
-            nn.init.normal_(table, std=width**-0.5 if geometry.scale_embeddings else 1.0)
+            for table in dict.fromkeys([self.token_embeddings, source_embeddings]):
+                nn.init.normal_(table.weight, std=width**-0.5 if geometry.scale_embeddings else 1.0)
             if not geometry.tie_word_embeddings:
                 nn.init.normal_(self.lm_head.weight, std=width**-0.5 / self.output_scale)
 
@@ -55,7 +68,7 @@ class EncoderDecoder(nn.Module):
     ) -> StackOutput:
         layout = Layout(mask)
         site = Site("encoder", layout, layout, Span.between(layout, layout), products, probe=probe)
-        embedded = self.token_embeddings(layout.pack(token_ids))
+        embedded = self.encoder.token_embeddings(layout.pack(token_ids))
         table = self.token_embeddings.weight
         if embedded.requires_grad and not table.is_cuda and table.numel() >= _LARGE_TABLE:
             # The table's gradient comes last, and can take the room of the freed activations.
@@ -78,7 +91,7 @@ class EncoderDecoder(nn.Module):
         cross_span = Span.between(layout, source.layout)
         # Autograd adds this sparse gradient into the encoder's dense one, which saves a second
         # vocabulary-sized table of zeros.
-        sparse = source.hidden.requires_grad
+        sparse = source.hidden.requires_grad and self.geometry.share_embeddings
         embedded = F.embedding(layout.pack(token_ids), self.token_embeddings.weight, sparse=sparse)
         return self.decoder(
             embedded if alter_inputs is None else alter_inputs(embedded),

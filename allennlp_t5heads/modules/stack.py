@@ -4,13 +4,13 @@ from typing import Any, List, NamedTuple, Optional
 
 from torch import Tensor, nn
 
-from allennlp_t5heads.attention.dropout import dropout
-from allennlp_t5heads.attention.layout import Layout
-from allennlp_t5heads.attention.norms import build_norm
 from allennlp_t5heads.attention.site import Site
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
-from allennlp_t5heads.modules.layers import Block, add_penalties
+from allennlp_t5heads.layers.dropout import dropout
+from allennlp_t5heads.layers.layout import Layout
+from allennlp_t5heads.layers.norms import build_norm
+from allennlp_t5heads.modules.block import Block, add_penalties
 from allennlp_t5heads.modules.positions import Positions
 
 

@@ -8,9 +8,10 @@ from allennlp.nn.beam_search import StateType
 from torch import Tensor
 
 from allennlp_t5heads.attention.cache import Cache
-from allennlp_t5heads.attention.layout import Layout, Span
-from allennlp_t5heads.attention.products import PLAIN, Products
 from allennlp_t5heads.attention.site import Site
+from allennlp_t5heads.attention.span import Span
+from allennlp_t5heads.layers.layout import Layout
+from allennlp_t5heads.layers.linear import PLAIN, Products
 from allennlp_t5heads.modules.stack import Stack, StackOutput
 
 

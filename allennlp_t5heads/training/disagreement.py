@@ -6,8 +6,9 @@ import torch
 from allennlp.common import FromParams
 from torch import Tensor
 
-from allennlp_t5heads.attention.site import SITES, HeadRecord, Probe
+from allennlp_t5heads.attention.site import HeadRecord, Probe
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.geometry import SITES
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 _SHORTEST_NORM = 1e-6

@@ -6,8 +6,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from allennlp_t5heads.attention.products import as_bfloat16_block
 from allennlp_t5heads.compat.kernels import product
+from allennlp_t5heads.layers.linear import as_bfloat16_block
 
 _CHUNK_LOGITS = 1 << 26  # 268 MB of float32, which is not held when memory peaks
 _MAX_CHUNK_ROWS = 256

@@ -7,10 +7,10 @@ import torch.distributed as dist
 from allennlp.common.util import is_distributed
 from torch import Tensor, nn
 
-from allennlp_t5heads.attention.products import PLAIN, Bfloat16Products
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.linear import PLAIN, Bfloat16Products
+from allennlp_t5heads.modules.block import add_penalties
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
-from allennlp_t5heads.modules.layers import add_penalties
 from allennlp_t5heads.training.disagreement import Disagreement
 from allennlp_t5heads.training.loss import cross_entropy
 from allennlp_t5heads.training.scheduled_sampling import ScheduledSampling

@@ -7,8 +7,8 @@ import torch
 from allennlp.common import Registrable
 from torch import Tensor, nn
 
-from allennlp_t5heads.attention.products import Products
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.linear import Products
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.training.loss import row_chunks

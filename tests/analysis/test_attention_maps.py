@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from allennlp_t5heads.analysis.attention_maps import MAX_TOKENS, attention_maps
-from allennlp_t5heads.data.tokenizer import TextTokenizer
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.modules.transformer import TransformerModule
+from allennlp_t5heads.t5_module import TransformerModule
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 from support.analysed_models import attentive_reference, from_scratch, pretrained, reference_weights
 from support.texts import PAIRS
 

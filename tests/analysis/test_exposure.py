@@ -6,7 +6,7 @@ import torch
 from allennlp_t5heads.analysis import exposure
 from allennlp_t5heads.analysis.exposure import exposure_bias
 from allennlp_t5heads.analysis.plots import exposure_figure
-from allennlp_t5heads.modules.transformer import TransformerModule
+from allennlp_t5heads.t5_module import TransformerModule
 from support.analysed_models import attentive_reference, from_scratch, pretrained
 
 

@@ -8,8 +8,8 @@ from allennlp_t5heads.checkpoints.source import open_source
 from allennlp_t5heads.checkpoints.transformers_format import their_name
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.model import T5HeadsModel
-from allennlp_t5heads.modules.t5 import T5HeadsModule
 from allennlp_t5heads.predictor import T5HeadsPredictor
+from allennlp_t5heads.t5_module import T5HeadsModule
 from support.checkpoint_edits import (
     assert_same_logits,
     copy_checkpoint,

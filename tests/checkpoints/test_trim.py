@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from allennlp_t5heads.checkpoints.trim import trim_checkpoint
-from allennlp_t5heads.data.tokenizer import TextTokenizer
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 from support.checkpoints import reference_model
 from support.texts import PAIRS
 

@@ -11,7 +11,7 @@ from allennlp_t5heads.analysis.diversity import head_diversity
 from allennlp_t5heads.analysis.exposure import exposure_bias
 from allennlp_t5heads.checkpoints.archive import config_for, write_archive
 from allennlp_t5heads.checkpoints.source import open_source
-from allennlp_t5heads.data.tokenizer import TextTokenizer
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 from support.analysed_models import attentive_reference, pretrained, reference_weights
 from support.texts import PAIRS
 

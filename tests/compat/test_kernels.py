@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from allennlp_t5heads.attention.products import linear
 from allennlp_t5heads.compat import kernels
+from allennlp_t5heads.layers.linear import linear
 
 pytestmark = pytest.mark.classic
 

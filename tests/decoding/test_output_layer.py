@@ -3,11 +3,11 @@ import torch
 from torch.testing import assert_close
 
 from allennlp_t5heads import T5HeadsModule
-from allennlp_t5heads.attention.products import PLAIN
 from allennlp_t5heads.compat import int8_kernels, kernels
 from allennlp_t5heads.decoding import int8, output_layer, precision
 from allennlp_t5heads.decoding.output_layer import OutputLayer
 from allennlp_t5heads.decoding.top_tokens import top
+from allennlp_t5heads.layers.linear import PLAIN
 from allennlp_t5heads.testing import AWKWARD_SIZES
 
 KERNELS = [kernel for kernel in int8_kernels.CANDIDATES if kernel.is_exact()]

@@ -7,9 +7,9 @@ from allennlp.modules.transformer.t5 import T5, T5Output
 from torch.testing import assert_close
 
 from allennlp_t5heads import T5HeadsModule, TransformerModule
-from allennlp_t5heads.attention.norms import RmsNorm
 from allennlp_t5heads.decoding.greedy import free_run
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.norms import RmsNorm
 from allennlp_t5heads.testing import AWKWARD_SIZES, POSITIONS, random_tokens, run
 
 

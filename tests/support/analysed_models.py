@@ -2,8 +2,8 @@
 
 import torch
 
-from allennlp_t5heads.data.tokenizer import TextTokenizer
-from allennlp_t5heads.modules.t5 import T5HeadsModule
+from allennlp_t5heads.t5_module import T5HeadsModule
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 from support.checkpoints import reference_model
 from support.texts import PAIRS
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from allennlp_t5heads.data.tokenizer import TextTokenizer
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 from support.tokenizer_files import write_tokenizer
 
 _CLASS_PREFIXES = {"t5": "T5", "mt5": "MT5", "umt5": "UMT5"}

@@ -8,7 +8,7 @@ from functools import lru_cache
 import sentencepiece
 import transformers
 
-from allennlp_t5heads.data.tokenizer_spec import closing_with
+from allennlp_t5heads.tokenization.spec import closing_with
 from support.texts import SENTENCES
 
 SENTINEL_COUNT = 4

@@ -11,9 +11,9 @@ from allennlp.nn.checkpoint import CheckpointWrapper
 from torch.testing import assert_close
 
 from allennlp_t5heads import T5HeadsModule
-from allennlp_t5heads.attention.layout import Layout
-from allennlp_t5heads.attention.products import PLAIN, Linear
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.layout import Layout
+from allennlp_t5heads.layers.linear import PLAIN, Linear
 from allennlp_t5heads.modules import encoder_decoder
 from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.testing import AWKWARD_SIZES, random_tokens, run

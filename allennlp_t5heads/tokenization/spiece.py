@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import List, Optional, Tuple
 
 from allennlp_t5heads.compat.tokenizers import sentencepiece_schema
-from allennlp_t5heads.data.tokenizer_spec import METASPACE, SENTINEL, Json
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.tokenization.spec import METASPACE, SENTINEL, Json
 
 
 def read_sentencepiece(path: Path, settings: Json, config: Json) -> Tuple[Json, List[Json]]:

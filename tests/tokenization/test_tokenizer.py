@@ -8,8 +8,8 @@ import pytest
 import sentencepiece
 import transformers
 
-from allennlp_t5heads.data.tokenizer import TextTokenizer
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 from support.texts import SENTENCES
 from support.tokenizer_files import sentencepiece_model, write_tokenizer
 

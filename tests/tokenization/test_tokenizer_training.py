@@ -3,9 +3,9 @@ import json
 import pytest
 import transformers
 
-from allennlp_t5heads.data.tokenizer import TextTokenizer
-from allennlp_t5heads.data.tokenizer_training import train_tokenizer
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
+from allennlp_t5heads.tokenization.training import train_tokenizer
 from support.texts import SENTENCES
 
 PUNCTUATED = ['He said : "No , 3.5 (or 4)…"', "Quoi\xa0? L'ÉTÉ", "你好，世界！", "यह ज़रूरी है।"]

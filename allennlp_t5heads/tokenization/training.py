@@ -6,9 +6,9 @@ from typing import Iterable
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from allennlp_t5heads.compat.tokenizers import portable
-from allennlp_t5heads.data.tokenizer import TextTokenizer
-from allennlp_t5heads.data.tokenizer_spec import SPACE, AddedToken, TokenizerSpec, closing_with
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.tokenization.spec import SPACE, AddedToken, TokenizerSpec, closing_with
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 MAX_SIZE = 1_000_000
 _SPECIAL_TOKENS = _PAD, _EOS, _UNKNOWN = ("<pad>", "</s>", "<unk>")

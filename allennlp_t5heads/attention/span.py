@@ -1,4 +1,4 @@
-"""Where a batch's real tokens are, and which keys each query may see."""
+"""The positions of an attention's queries and keys, and which keys each query may see."""
 
 from functools import cached_property
 from typing import Optional, Tuple
@@ -6,33 +6,7 @@ from typing import Optional, Tuple
 import torch
 from torch import Tensor
 
-
-class Layout:
-    """Converts between a padded batch [B, n, ...] and its real tokens alone [tokens, ...].
-
-    The layers work on real tokens. Only the mixing of values sees the padded form.
-    """
-
-    def __init__(self, mask: Tensor) -> None:
-        self.mask = mask.bool()
-        self._real = None if self.mask.all() else self.mask.flatten().nonzero().squeeze(1)
-
-    def pack(self, padded: Tensor) -> Tensor:
-        tokens = padded.flatten(0, 1)
-        return tokens if self._real is None else tokens.index_select(0, self._real)
-
-    def pad(self, tokens: Tensor) -> Tensor:
-        """Padding comes back as zeros."""
-        if self._real is not None:
-            zeros = tokens.new_zeros(self.mask.numel(), *tokens.shape[1:])
-            tokens = zeros.index_copy_(0, self._real, tokens)
-        return tokens.reshape(self.mask.shape + tokens.shape[1:])
-
-    @cached_property
-    def positions(self) -> Tensor:
-        """Each column's position [n]. Columns of nothing but padding stay inside any table."""
-        columns = torch.arange(self.mask.size(1), device=self.mask.device)
-        return torch.minimum(columns, (columns * self.mask.any(0)).max())
+from allennlp_t5heads.layers.layout import Layout
 
 
 class Span:

@@ -6,17 +6,15 @@ import torch
 import torch.nn.functional as F
 from allennlp.common import Lazy, Params, Registrable
 from allennlp.modules.transformer.t5 import T5, T5Output
-from allennlp.modules.transformer.transformer_module import TransformerModule
 from allennlp.nn.beam_search import BeamSearch, StateType
 from allennlp.nn.checkpoint import CheckpointWrapper
 from allennlp.nn.parallel import DdpAccelerator
-from torch import Tensor
+from torch import Tensor, nn
 
-from allennlp_t5heads.attention import direct, dot_product  # noqa: F401 (they register variants)
-from allennlp_t5heads.attention.products import PLAIN, Products
-from allennlp_t5heads.attention.site import SITES, HeadRecord
+from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.geometry import SITES, Geometry
+from allennlp_t5heads.layers.linear import PLAIN, Products
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.modules.stepping import Stepper
@@ -59,7 +57,7 @@ class T5HeadsModule(EncoderDecoder, T5):
         **settings: Any,
     ) -> None:
         # Not the parent's constructor: it builds the stock stacks.
-        TransformerModule.__init__(self)
+        nn.Module.__init__(self)
         if "model_dim" in settings:  # the parent's name for it
             settings["hidden_size"] = settings.pop("model_dim")
         settings = Params(settings).as_dict(quiet=True)
@@ -172,3 +170,22 @@ class T5HeadsModule(EncoderDecoder, T5):
             result.update(predictions=tokens, predicted_log_probs=scores)
         result.update({f"{site}_attentions": weights[site] or None for site in SITES})
         return T5Output(**result)
+
+
+@T5.register("transformer")
+class TransformerModule(T5HeadsModule):
+    """The defaults are the paper's base model."""
+
+    defaults = {
+        "bias": True,
+        "norm": "layer",
+        "norm_position": "post",
+        "norm_epsilon": 1e-5,
+        "positions": "sinusoidal",
+        "scale_embeddings": True,
+        "scale_energies": True,
+        "scale_output": False,
+        # The paper's dropout acts on embeddings and residual branches alone.
+        "attention_dropout": 0.0,
+        "activation_dropout": 0.0,
+    }

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from allennlp_t5heads.data.tokenizer import TextTokenizer
-from allennlp_t5heads.data.tokenizer_spec import METASPACE, AddedToken, TokenizerSpec, closing_with
-from allennlp_t5heads.data.tokenizer_training import train_tokenizer
-from allennlp_t5heads.data.tokenizer_trimming import needed_ids, restrict, used_ids
+from allennlp_t5heads.tokenization.spec import METASPACE, AddedToken, TokenizerSpec, closing_with
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
+from allennlp_t5heads.tokenization.training import train_tokenizer
+from allennlp_t5heads.tokenization.trimming import needed_ids, restrict, used_ids
 from support.texts import SENTENCES
 from support.tokenizer_files import write_tokenizer
 

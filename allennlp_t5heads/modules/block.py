@@ -9,12 +9,12 @@ from allennlp.common.checks import ConfigurationError
 from torch import Tensor, nn
 
 from allennlp_t5heads.attention.base import HeadAttention
-from allennlp_t5heads.attention.dropout import dropout
-from allennlp_t5heads.attention.norms import build_norm
-from allennlp_t5heads.attention.products import Linear, Products
 from allennlp_t5heads.attention.site import Site
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.layers.dropout import dropout
+from allennlp_t5heads.layers.linear import Linear, Products
+from allennlp_t5heads.layers.norms import build_norm
 
 _ACTIVATIONS: Dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -118,6 +118,7 @@ def _build_attention(
     geometry: Geometry, is_decoder: bool, index: int, initialize: bool, cross: bool
 ) -> HeadAttention:
     key = "decoder_attention" if is_decoder else "encoder_attention"
+    site = "cross" if cross else "decoder" if is_decoder else "encoder"
     choice = {"type": "dot_product"} if cross else dict(getattr(geometry, key))
     has_buckets = not cross and (
         geometry.positions == "relative_per_layer"
@@ -145,6 +146,7 @@ def _build_attention(
             is_cross_attention=cross,
             max_positions=geometry.max_positions,
             layer_index=index,
+            heads=geometry.heads_at(site, index),
             initialize=initialize,
             scale_energies=geometry.scale_energies,
             relative_attention_num_buckets=buckets,

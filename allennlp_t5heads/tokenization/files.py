@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Dict, List, Optional, Tuple
 
 from allennlp_t5heads.compat.tokenizers import portable
-from allennlp_t5heads.data.tokenizer_sentencepiece import damaged, read_sentencepiece, t5_pipeline
-from allennlp_t5heads.data.tokenizer_spec import (
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.tokenization.spec import (
     SPACE,
     AddedToken,
     Json,
@@ -16,7 +16,7 @@ from allennlp_t5heads.data.tokenizer_spec import (
     closing_with,
     model_tokens,
 )
-from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.tokenization.spiece import damaged, read_sentencepiece, t5_pipeline
 
 TOKENIZER_FILES = (
     "tokenizer.json",

@@ -8,7 +8,7 @@ from typing import Iterator, List, Sequence
 import tokenizers
 
 from allennlp_t5heads.compat.tokenizers import encode_ids, portable
-from allennlp_t5heads.data.tokenizer_spec import (
+from allennlp_t5heads.tokenization.spec import (
     BYTE_PIECES,
     METASPACE,
     SPACE,

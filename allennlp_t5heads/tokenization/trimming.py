@@ -6,15 +6,15 @@ from typing import Dict, Iterable, List, Set
 
 from more_itertools import chunked
 
-from allennlp_t5heads.data.tokenizer import TextTokenizer
-from allennlp_t5heads.data.tokenizer_spec import (
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.tokenization.spec import (
     BYTE_PIECES,
     SPACE,
     Json,
     TokenizerSpec,
     model_tokens,
 )
-from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 _TEXTS_PER_BATCH = 1024
 

@@ -1,0 +1,1 @@
+"""The smallest parts of a model: the linear layer, norms, dropout and the packed layout."""
