@@ -23,3 +23,38 @@ def test_force_replaces_a_model_but_never_other_files(tmp_path):
     with pytest.raises(InputError, match="holds train.tsv"), new_folder(tmp_path, force=True):
         pass
     assert (tmp_path / "train.tsv").read_text() == "data"
+
+
+@pytest.fixture
+def inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run/vocabulary/.t5heads").mkdir(parents=True)
+    for name in "in.txt par.en par.de par.png t5.out run/best.th run/scores.json".split():
+        (tmp_path / name).write_text("old")
+    (tmp_path / "run/vocabulary/.t5heads/geometry.json").write_text("old")
+    (tmp_path / "link.txt").symlink_to("in.txt")
+    return ["in.txt", "par", "run", "t5", "-", None]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["in.txt", "link.txt", "run/../par.de", "run/best.th", "run/vocabulary/.t5heads/geometry.json"],
+)
+def test_no_input_is_replaced_even_when_forced(name, inputs, tmp_path):
+    with pytest.raises(InputError, match="is an input"), new_file(name, True, inputs):
+        pass
+    assert (tmp_path / name).read_text() == "old"
+
+
+@pytest.mark.parametrize("name", ["par.png", "t5.out", "run/scores.json"])
+def test_an_earlier_output_beside_the_inputs_is_replaced(name, inputs, tmp_path):
+    with new_file(name, True, inputs) as temporary:
+        temporary.write_text("new")
+    assert (tmp_path / name).read_text() == "new"
+
+
+def test_a_folder_that_holds_an_input_is_never_replaced(tmp_path):
+    (tmp_path / "spiece.model").write_text("old")
+    for source in (tmp_path, tmp_path / "spiece.model"):
+        with pytest.raises(InputError, match="holds the"), new_folder(tmp_path, True, [source]):
+            pass
