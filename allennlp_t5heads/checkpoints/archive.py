@@ -5,19 +5,17 @@ import json
 import tarfile
 import tempfile
 from pathlib import Path
-from typing import Any, Dict, Mapping, Optional, Sequence
+from typing import Any, Dict, Optional, Sequence
 
 import torch
 from allennlp.common.meta import META_NAME, Meta
 from allennlp.data import Vocabulary
 
-from allennlp_t5heads.checkpoints.assembly import module_type_of
 from allennlp_t5heads.checkpoints.bundle import write_bundle
+from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.source import Source
 from allennlp_t5heads.checkpoints.unpacking import WEIGHTS_FILE
 from allennlp_t5heads.files import PathLike, new_file
-from allennlp_t5heads.t5_module import T5HeadsModule
-from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 
 def config_for(source: Source, prefix: Optional[str] = None) -> Dict[str, Any]:
@@ -34,20 +32,14 @@ def config_for(source: Source, prefix: Optional[str] = None) -> Dict[str, Any]:
     return config
 
 
-def write_archive(
-    path: PathLike,
-    config: Mapping[str, Any],
-    module: T5HeadsModule,
-    tokenizer: TextTokenizer,
-    force: bool = False,
-) -> None:
-    """Write `module` and `tokenizer` with the AllenNLP `config` of a model that holds them."""
+def write_archive(checkpoint: Checkpoint, path: PathLike, force: bool = False) -> None:
+    config, module = checkpoint.config, checkpoint.build()
     with new_file(path, force) as file, tempfile.TemporaryDirectory(dir=file.parent) as staging:
         folder = Path(staging)
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
         Meta.new().to_file(folder / META_NAME)
         Vocabulary().save_to_files(str(folder / "vocabulary"))
-        write_bundle(folder, module_type_of(module), module.geometry, tokenizer)
+        write_bundle(folder, checkpoint.module_type, module.geometry, checkpoint.tokenizer)
         torch.save(module.state_dict(prefix="t5."), folder / WEIGHTS_FILE)
         pack(file, folder, ["config.json", META_NAME, "vocabulary"], folder / WEIGHTS_FILE)
 

@@ -6,6 +6,7 @@ from typing import Any, Dict, List
 import torch
 from safetensors.torch import save_file
 
+from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.overrides import ATTENTION_KEYS
 from allennlp_t5heads.checkpoints.transformers_format import (
     CONFIG_KEYS,
@@ -18,7 +19,7 @@ from allennlp_t5heads.checkpoints.weight_files import SAFETENSORS_FILE, Tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, new_folder
 from allennlp_t5heads.geometry import Geometry
-from allennlp_t5heads.t5_module import T5HeadsModule
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 _FIXED_IN_T5 = {
@@ -30,8 +31,12 @@ _FIXED_IN_T5 = {
 }
 
 
+def write_folder(checkpoint: Checkpoint, path: PathLike, force: bool = False) -> None:
+    export_checkpoint(checkpoint.build(), checkpoint.tokenizer, path, force)
+
+
 def export_checkpoint(
-    module: T5HeadsModule, tokenizer: TextTokenizer, folder: PathLike, force: bool = False
+    module: EncoderDecoder, tokenizer: TextTokenizer, folder: PathLike, force: bool = False
 ) -> None:
     """Write config.json, the weights and the tokenizer into a new `folder`."""
     geometry = module.geometry
@@ -105,7 +110,7 @@ def _exports_tied(geometry: Geometry) -> bool:
     return geometry.tie_word_embeddings and geometry.scale_output
 
 
-def _exported_tensors(module: T5HeadsModule) -> Tensors:
+def _exported_tensors(module: EncoderDecoder) -> Tensors:
     geometry = module.geometry
     tensors = {
         name: tensor.cpu().contiguous()

@@ -8,6 +8,7 @@ from typing import Any, Collection, Dict, Optional
 
 from allennlp_t5heads.checkpoints import transformers_format as published
 from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER, has_bundle, read_bundle
+from allennlp_t5heads.checkpoints.checkpoint import Checkpoint, prefix_in
 from allennlp_t5heads.checkpoints.location import Location, locate_on_hub, read_json_object
 from allennlp_t5heads.checkpoints.prefix import with_inherited_prefix
 from allennlp_t5heads.checkpoints.unpacking import WEIGHTS_FILE, unpack_archive
@@ -22,6 +23,7 @@ from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.tokenization.files import TOKENIZER_FILES
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 _MODULE_PREFIX = "t5."  # the Model's attribute
 _STOCK_NORM_EPSILON = 1e-6
@@ -41,6 +43,25 @@ class Source(abc.ABC):
     def geometry(self) -> Geometry:
         """Known without reading weights; `read_weights` corrects it where only they can tell."""
         return self._read_geometry()
+
+    @cached_property
+    def tokenizer(self) -> TextTokenizer:
+        return TextTokenizer.load(self.tokenizer_folder)
+
+    @property
+    def prefix(self) -> str:
+        return prefix_in(self.config or {})
+
+    def read(self) -> Checkpoint:
+        config = self.config or {
+            "dataset_reader": {"type": "t5heads", "model_name": self.name, "source_prefix": ""},
+            "model": {"type": "t5heads", "model_name": self.name, "module": {}, "beam_search": {}},
+            "data_loader": {"batch_size": 32},
+        }
+        weights = self.read_weights()
+        return Checkpoint(
+            self.name, self.module_type, self.geometry, self.tokenizer, weights, config, {}
+        )
 
     @property
     @abc.abstractmethod
@@ -189,6 +210,10 @@ class StockSource(TrainedSource):
         tied = published.OUTPUT_MATRIX not in tensors
         self.geometry = self.geometry.replace(tie_word_embeddings=tied)
         return tensors
+
+
+def read_checkpoint(name: PathLike) -> Checkpoint:
+    return open_source(name).read()
 
 
 def open_source(

@@ -7,7 +7,6 @@ import argparse
 from pathlib import Path
 
 from allennlp_t5heads.checkpoints.archive import config_for, write_archive
-from allennlp_t5heads.checkpoints.assembly import assemble
 from allennlp_t5heads.checkpoints.inspection import count_parameters
 from allennlp_t5heads.checkpoints.source import open_source
 from allennlp_t5heads.commands import options
@@ -24,9 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with new_file(args.archive, args.force) as file:
-        config = config_for(open_source(args.model), args.prefix)
-        module, tokenizer = assemble(args.model)
-        write_archive(file, config, module, tokenizer)
+        source = open_source(args.model)
+        checkpoint = source.read().replace(config=config_for(source, args.prefix))
+        write_archive(checkpoint, file)
+    module = checkpoint.build()
     parameters, size = count_parameters(module)["total"], args.archive.stat().st_size
     report = {"archive": str(args.archive), "parameters": parameters, "bytes": size}
     text = f"Wrote {args.archive}: {parameters:,} parameters, {size / 1e6:.1f} MB."

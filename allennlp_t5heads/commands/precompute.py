@@ -6,8 +6,7 @@ The new archive predicts the same, and cannot be trained further.
 import argparse
 from pathlib import Path
 
-from allennlp_t5heads.checkpoints.archive import config_for, write_archive
-from allennlp_t5heads.checkpoints.assembly import assemble
+from allennlp_t5heads.checkpoints.archive import write_archive
 from allennlp_t5heads.checkpoints.inspection import count_parameters
 from allennlp_t5heads.checkpoints.source import open_source
 from allennlp_t5heads.commands import options
@@ -23,10 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with new_file(args.output, args.force) as file:
-        module, tokenizer = assemble(args.archive)
+        checkpoint = open_source(args.archive).read()
+        module = checkpoint.build()
         before = count_parameters(module)
         module.precompute()
-        write_archive(file, config_for(open_source(args.archive)), module, tokenizer)
+        write_archive(checkpoint.with_module(module), file)
     after = count_parameters(module)
     saved = before["total"] - after["total"]
     report = {

@@ -1,0 +1,62 @@
+"""A whole model as one value. Readers make it, operations replace it, and writers store it."""
+
+import dataclasses
+from typing import Any, Dict, Mapping, Type, TypeVar
+
+from torch import Tensor
+
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
+
+Module = TypeVar("Module", bound=EncoderDecoder)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint:
+    name: str  # what messages call it
+    module_type: str  # the registered name of its module's class
+    geometry: Geometry
+    tokenizer: TextTokenizer
+    weights: Mapping[str, Tensor]  # float32, under the module's names; a tied matrix comes once
+    config: Mapping[str, Any]  # AllenNLP's
+    generation: Mapping[str, Any]  # the keys of generation_config.json
+
+    @property
+    def prefix(self) -> str:
+        """The text that its reader puts before each source."""
+        return prefix_in(self.config)
+
+    def build(
+        self,
+        module_class: Type[Module] = EncoderDecoder,  # type: ignore[assignment]
+        **options: Any,
+    ) -> Module:
+        """A module around these very tensors, not copies. `options` go to its constructor."""
+        module: Any = module_class.from_geometry(self.geometry, initialize=False, **options)
+        try:
+            module.adopt_weights(dict(self.weights))
+        except InputError as error:
+            raise InputError(f"{self.name}: {error.message}") from error
+        return module
+
+    def replace(self, **changes: Any) -> "Checkpoint":
+        return dataclasses.replace(self, **changes)
+
+    def with_module(self, module: EncoderDecoder) -> "Checkpoint":
+        """This checkpoint with the geometry and weights that `module` has now."""
+        return self.replace(geometry=module.geometry, weights=weights_of(module))
+
+
+def weights_of(module: EncoderDecoder) -> Dict[str, Tensor]:
+    """A module's state on the CPU, with a tied matrix under its first name alone."""
+    first_names: Dict[int, str] = {}
+    state = module.state_dict(keep_vars=True)
+    for name, tensor in state.items():
+        first_names.setdefault(id(tensor), name)
+    return {name: state[name].detach().cpu() for name in first_names.values()}
+
+
+def prefix_in(config: Mapping[str, Any]) -> str:
+    return config.get("dataset_reader", {}).get("source_prefix") or ""
