@@ -1,1 +1,5 @@
 """From a folder to token ids and back; training, trimming and extending a vocabulary."""
+
+from allennlp_t5heads.tokenization.tokenizer import TextTokenizer, add_tokens_remedy
+
+__all__ = ["TextTokenizer", "add_tokens_remedy"]

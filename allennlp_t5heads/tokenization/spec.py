@@ -11,7 +11,7 @@ from allennlp_t5heads.compat.tokenizers import portable
 Json = Dict[str, Any]
 
 SPACE = "▁"  # how SentencePiece writes a space
-SENTINEL = re.compile(SPACE + r"?<extra_id_\d+>")
+SENTINEL = re.compile(SPACE + r"?<extra_id_(\d+)>")
 BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
 METASPACE = {"type": "Metaspace", "replacement": SPACE, "add_prefix_space": True}
 

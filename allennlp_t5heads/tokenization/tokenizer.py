@@ -1,6 +1,7 @@
 """The tokenizer of any T5-family checkpoint, with the same ids and text on both stacks."""
 
 import hashlib
+import shlex
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Iterable, List, Sequence, Tuple, Union
@@ -8,10 +9,17 @@ from typing import Any, Iterable, List, Sequence, Tuple, Union
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.tokenization.codecs import ByteCodec, SubwordCodec
 from allennlp_t5heads.tokenization.files import TOKENIZER_FILES, read_spec
-from allennlp_t5heads.tokenization.spec import SENTINEL, TokenizerSpec
+from allennlp_t5heads.tokenization.spec import BYTE_PIECES, SENTINEL, TokenizerSpec
 
 # What loses its spaces when a checkpoint sets `clean_up_tokenization_spaces`, as t5-small does.
 _SPACED_FORMS = [f" {form}" for form in (*".?!,", "' ", "n't", "'m", "'s", "'ve", "'re")]
+
+
+def add_tokens_remedy(model_name: str, characters: str, paths: Sequence[str] = ()) -> str:
+    """Advice for unknown characters: those in the files at `paths`, or else just these."""
+    what = ["--data", *paths] if paths else ["--tokens", *characters]
+    command = shlex.join(["allennlp", "t5heads", "add-tokens", model_name, "extended", *what])
+    return f"To give them tokens, run `{command}` and train from that folder."
 
 
 class TextTokenizer:
@@ -30,9 +38,10 @@ class TextTokenizer:
         self.pad_id = ids[spec.pad_token]
         self.eos_id = ids[spec.eos_token]
         self.unk_id = None if spec.unk_token is None else ids[spec.unk_token]
-        self.sentinel_ids = frozenset(
-            index for index, token in enumerate(tokens) if SENTINEL.fullmatch(token)
-        )
+        numbered = {int(m[1]): i for i, m in enumerate(map(SENTINEL.fullmatch, tokens)) if m}
+        self.sentinels = [numbered[number] for number in sorted(numbered)]
+        self.sentinel_ids = frozenset(self.sentinels)
+        self.start_ids = self.encode([""])[0][:-1]
         self._hidden_ids = self.sentinel_ids | {token.id for token in spec.added if token.special}
         self.fingerprint = hashlib.sha256("\0".join(tokens).encode()).hexdigest()[:16]
 
@@ -76,6 +85,20 @@ class TextTokenizer:
         characters = list(dict.fromkeys(text))
         rows = self.encode(characters)
         return "".join(character for character, row in zip(characters, rows) if self.unk_id in row)
+
+    def token_bytes(self) -> List[bytes]:
+        """For each id, the UTF-8 bytes that it adds in the middle of a decoded text."""
+        rows = [
+            bytes.fromhex(token[3:5]) if token in BYTE_PIECES else token.replace("▁", " ").encode()
+            for token in self.spec.tokens()
+        ]
+        return [b"" if index in self._hidden_ids else row for index, row in enumerate(rows)]
+
+    def dropped_whitespace(self, text: str) -> str:
+        """Which of newline and tab this text holds and would not get back from its ids."""
+        held = [character for character in "\n\t" if character in text]
+        (again,) = self.decode(self.encode([text])) if held else [""]
+        return "".join(c for c in held if again.count(c) < text.count(c))
 
     def __len__(self) -> int:
         return self._size
