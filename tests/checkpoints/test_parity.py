@@ -1,12 +1,14 @@
 """Logits, loss, gradients and greedy text against transformers, for every family and file form."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from allennlp.data import Vocabulary
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import LocalEntryNotFoundError
 
-from allennlp_t5heads.checkpoints.source import open_source
 from allennlp_t5heads.checkpoints.transformers_format import their_name
-from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.model import T5HeadsModel
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.t5_module import T5HeadsModule
@@ -117,15 +119,13 @@ def test_settings_without_tensors_are_honoured(tiny_checkpoint, tmp_path, settin
 
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small"])
 def test_published_model(name, tmp_path):
-    try:
-        source = open_source(name)
-        tensors = source.read_weights()
-    except InputError as error:
-        pytest.skip(str(error))
-    folder = source.folder
+    try:  # Only the hub's own client may cause a skip, so that a fault in our loading fails.
+        files = ["*.json", "spiece.model", "model.safetensors"]
+        folder = Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*"))
+    except LocalEntryNotFoundError:
+        pytest.skip(f"{name} is not cached, and the hub cannot be reached")
     if not hasattr(torch, "compile"):  # the classic transformers reads no safetensors
-        tensors = {their_name(key): tensor for key, tensor in tensors.items()}
-        folder = copy_checkpoint(folder, tmp_path / "copy", tensors, form="bin")
+        folder = copy_checkpoint(folder, tmp_path / "copy", form="bin")
     reference = reference_model(folder)
     texts = [
         f"translate English to German: {text}"
