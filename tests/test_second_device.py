@@ -1,0 +1,143 @@
+"""Whatever runs a model keeps its tensors on the model's device, and gives the CPU's results."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from allennlp.models.archival import load_archive
+
+from allennlp_t5heads import T5HeadsPredictor
+from support.runs import assert_same_weights, metrics_of
+
+if not hasattr(torch, "accelerator"):
+    pytest.skip("this torch cannot define a device in Python", allow_module_level=True)
+
+from support.second_device import DEVICE, second_device
+
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
+ARCHIVE = str(FORMAT_1 / "model.tar.gz")
+EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text(encoding="utf-8"))
+SOURCES, TARGETS = EXPECTED["sources"], EXPECTED["predictions"]
+
+
+def assert_ran_on(device):
+    assert device.operations["mm"] + device.operations["addmm"] > 0
+    assert not device.host_products
+
+
+def test_the_simulation_refuses_mixed_devices_and_counts_reads():
+    with second_device() as device:
+        there = torch.tensor([1.0, 2.0], device=DEVICE)
+        assert (there * torch.tensor(2.0))[torch.tensor([1])].device == DEVICE
+        for mixed in (
+            lambda: there + torch.ones(2),
+            lambda: torch.ones(2)[there.long() - 1],
+            lambda: torch.zeros(()).add_(there[0]),
+            lambda: there.multinomial(1, generator=torch.Generator()),
+        ):
+            with pytest.raises(RuntimeError, match="second device"):
+                mixed()
+        assert not device.reads
+        assert (there.tolist(), there[0].item(), len(there[there > 1])) == ([1, 2], 1, 1)
+        assert sum(device.reads.values()) == 3
+
+
+def small(**keys):
+    sizes = dict(hidden_size=8, attention_head_size=2, feedforward_size=8, max_positions=64)
+    layers = dict(num_attention_heads=2, num_encoder_layers=1, num_decoder_layers=1)
+    return {"load_weights": False, "module": {**sizes, **layers, "dropout": 0, **keys}}
+
+
+MODELS = {
+    "pretrained": {"module": {"dropout": 0}},
+    "bfloat16 with dropout": {**small(dropout=0.1), "precision": "bfloat16"},
+    "every loss": {
+        **small(type="transformer", encoder_attention="shaw", decoder_attention="rposnet"),
+        "label_smoothing": 0.1,
+        "disagreement": {"terms": ["subspace", "position", "output"]},
+        "scheduled_sampling": {"type": "linear", "k": 0, "c": 0, "top_k": 2},
+        "checkpoint_wrapper": {"type": "torch"},
+    },
+    "fnet and gaussian": small(encoder_attention="fnet", decoder_attention="gaussian"),
+    "aposnet and gated": small(encoder_attention="aposnet", decoder_attention="gated_linear"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_takes_the_steps_that_it_takes_on_the_cpu(
+    name, tiny_config, run_allennlp, tmp_path
+):
+    config = tiny_config(tmp_path, **MODELS[name])
+
+    def train(run, cuda_device):
+        overrides = {
+            "trainer.cuda_device": cuda_device,
+            "trainer.optimizer": {"type": "t5heads_adamw", "lr": 0.01, "eps": 1e-3},
+            "trainer.checkpointer": {"type": "t5heads"},
+            "trainer.grad_norm": 1.0,
+            "trainer.run_confidence_checks": False,
+            "dataset_reader.max_instances": 4,
+            "model.beam_search.max_steps": 3,
+        }
+        result = run_allennlp("train", config, "-s", tmp_path / run, "-o", json.dumps(overrides))
+        assert result.returncode == 0, result.stderr[-3000:]
+        return tmp_path / run
+
+    with second_device() as device:
+        there = train("there", 0)
+    assert_ran_on(device)
+    here = train("here", -1)
+    if name.startswith("bfloat16"):  # Each device draws its dropout masks in its own way.
+        loss = metrics_of(here)["validation_loss"]
+        assert metrics_of(there)["validation_loss"] == pytest.approx(loss, rel=0.05)
+    else:
+        assert_same_weights(there / "best.th", here / "best.th", tolerance=1e-4)
+
+
+SEARCHES = {
+    "greedy": {"beam_size": 1},
+    "beam": {"beam_size": 3},
+    "sampler": {"beam_size": 1, "sampler": {"type": "top-p", "p": 0.5}},
+    "constraint": {"constraints": [{"type": "repeated-ngram-blocking", "ngram_size": 2}]},
+}
+
+
+@pytest.mark.parametrize("name", SEARCHES)
+def test_search_writes_the_same_text(name):
+    with second_device() as device:
+        archive = load_archive(ARCHIVE, 0, {"model.beam_search": SEARCHES[name]})
+        assert T5HeadsPredictor.from_archive(archive).generate(SOURCES, batch_size=3) == TARGETS
+    assert_ran_on(device)
+    print(device.reads)
+
+
+def test_a_model_that_has_searched_can_move():
+    predictor = T5HeadsPredictor.load(ARCHIVE)
+    assert predictor.generate(SOURCES) == TARGETS
+    with second_device() as device:
+        predictor.model.cuda(0)
+        assert predictor.generate(SOURCES) == TARGETS
+    assert_ran_on(device)
+
+
+COMMANDS = [
+    "evaluate {model} {pairs} --output-file {output}",
+    "predict {model} {pairs} --use-dataset-reader --batch-size 4 --silent --output-file {output}",
+    "t5heads attention {model} --source Good --output {output}.html",
+    "t5heads exposure {model} {pairs} --json",
+    "t5heads generate {model} {sources}",
+    "t5heads heads {model} {pairs} --json",
+]
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.split(" {")[0])
+def test_command_runs_on_the_device(command, run_allennlp, tmp_path):
+    files = {name: tmp_path / f"{name}.tsv" for name in ("pairs", "sources")}
+    files["pairs"].write_text("".join(f"{s}\t{t}\n" for s, t in zip(SOURCES, TARGETS)))
+    files["sources"].write_text("\n".join(SOURCES))
+    paths = {**files, "model": ARCHIVE, "output": tmp_path / "output"}
+    with second_device() as device:
+        result = run_allennlp(*(w.format(**paths) for w in command.split()), "--cuda-device", 0)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert_ran_on(device)
