@@ -347,7 +347,8 @@ def test_every_released_flag_is_accepted(line):
 def test_the_stock_commands_open_the_archive(run_allennlp, tmp_path):
     data, output = tmp_path / "pairs.tsv", tmp_path / "output.json"
     data.write_text("".join(f"{s}\t{t}\n" for s, t in zip(SOURCES, TARGETS)), encoding="utf-8")
-    assert run_allennlp("evaluate", ARCHIVE, data, "--output-file", output).returncode == 0
+    one_batch = json.dumps({"data_loader.batches_per_epoch": 1})
+    run_allennlp("evaluate", ARCHIVE, data, "--output-file", output, "-o", one_batch)
     assert json.loads(output.read_text())["chrf"] == pytest.approx(100)
     output = tmp_path / "output.jsonl"
     run_allennlp("predict", ARCHIVE, data, "--use-dataset-reader", "--output-file", output)

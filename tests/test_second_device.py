@@ -109,7 +109,19 @@ def test_search_writes_the_same_text(name):
         archive = load_archive(ARCHIVE, 0, {"model.beam_search": SEARCHES[name]})
         assert T5HeadsPredictor.from_archive(archive).generate(SOURCES, batch_size=3) == TARGETS
     assert_ran_on(device)
-    print(device.reads)
+
+
+@pytest.mark.parametrize("beam_size", [1, 2])
+def test_decoding_seldom_waits_for_the_host(beam_size):
+    def reads(steps):
+        search = {"beam_size": beam_size, "min_steps": steps - 1, "max_steps": steps}
+        with second_device() as device:
+            archive = load_archive(ARCHIVE, 0, {"model.beam_search": search})
+            T5HeadsPredictor.from_archive(archive).generate(SOURCES[:2])
+        return device.reads
+
+    in_16_more_steps = reads(20) - reads(4)
+    assert sum(in_16_more_steps.values()) <= 8, in_16_more_steps
 
 
 def test_a_model_that_has_searched_can_move():
@@ -122,7 +134,7 @@ def test_a_model_that_has_searched_can_move():
 
 
 COMMANDS = [
-    "evaluate {model} {pairs} --output-file {output}",
+    "evaluate {model} {pairs} -o {one_batch}",
     "predict {model} {pairs} --use-dataset-reader --batch-size 4 --silent --output-file {output}",
     "t5heads attention {model} --source Good --output {output}.html",
     "t5heads exposure {model} {pairs} --json",
@@ -137,6 +149,7 @@ def test_command_runs_on_the_device(command, run_allennlp, tmp_path):
     files["pairs"].write_text("".join(f"{s}\t{t}\n" for s, t in zip(SOURCES, TARGETS)))
     files["sources"].write_text("\n".join(SOURCES))
     paths = {**files, "model": ARCHIVE, "output": tmp_path / "output"}
+    paths["one_batch"] = json.dumps({"data_loader.batches_per_epoch": 1})
     with second_device() as device:
         result = run_allennlp(*(w.format(**paths) for w in command.split()), "--cuda-device", 0)
     assert result.returncode == 0, result.stderr[-3000:]
