@@ -4,9 +4,12 @@
 None of that is replaced, even when forced. None, "-" and hub names may stand in the list.
 """
 
-import errno
 import glob
+import itertools
+import logging
 import os
+import re
+import shutil
 import tempfile
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -14,6 +17,8 @@ from pathlib import Path
 from typing import Iterable, Iterator, Optional, Union
 
 from allennlp_t5heads.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 PathLike = Union[str, os.PathLike]
 Reads = Iterable[Optional[PathLike]]
@@ -38,26 +43,41 @@ _MODEL_PATTERNS = (
 )
 _NEVER_PARALLEL_TEXT = (".html", ".pdf", ".png", ".svg", ".tar.gz")
 
+NO_ROOM = "the disk is full, or a quota or file size limit was reached. Free some space."
+# torch and safetensors raise errors of their own, with no errno.
+_NO_ROOM_TEXTS = re.compile(
+    "No space left|File too large|quota exceeded|PytorchStreamWriter failed writing|unexpected pos "
+)
+
 
 @contextmanager
-def new_file(path: PathLike, force: bool = False, reads: Reads = ()) -> Iterator[Path]:
-    """Yield a temporary path of the same name, which becomes `path` if the block succeeds."""
+def new_file(
+    path: PathLike, force: bool = False, reads: Reads = (), keep_unfinished: bool = False
+) -> Iterator[Path]:
+    """Yield a temporary path of the same name, which becomes `path` if the block succeeds.
+
+    If it fails, `keep_unfinished` saves whatever was written as NAME.partial.
+    """
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     if path.exists():
         if not path.is_file():
             raise InputError(f"{path} is not an ordinary file. Give the name of a file to write.")
-        for source in filter(None, reads):
-            if _belongs_to(path, Path(source)):
-                raise InputError(
-                    f"{path} is an input of this command, so it cannot be the output too. "
-                    "Give another name."
-                )
+        refuse_to_overwrite(path, reads)
         _require_force(path, force)
+    name = path.name
+    path = path.resolve() if path.is_symlink() else path
     with _staging_area(path) as staging:
-        yield staging / path.name
-        os.replace(staging / path.name, path)
+        try:
+            yield staging / name
+        except BaseException:
+            if keep_unfinished:
+                _keep_unfinished(staging / name, path)
+            raise
+        if path.exists():
+            shutil.copymode(path, staging / name)
+        os.replace(staging / name, path)
 
 
 @contextmanager
@@ -87,14 +107,30 @@ def new_folder(path: PathLike, force: bool = False, reads: Reads = ()) -> Iterat
         os.replace(staging / "new", path)
 
 
+def refuse_to_overwrite(file: PathLike, reads: Reads) -> None:
+    sources = (Path(source).expanduser() for source in reads if source)
+    if os.path.exists(file) and any(_belongs_to(Path(file), source) for source in sources):
+        raise InputError(
+            f"{file} is an input of this command, so it cannot be the output too. "
+            "Give another name."
+        )
+
+
 def refuse_to_replace(source: PathLike, folder: PathLike) -> None:
     """Refuse to replace `folder` if it is `source` or holds it."""
-    resolved = Path(source).resolve()
+    resolved = Path(source).expanduser().resolve()
     if resolved.exists() and Path(folder).resolve() in (resolved, *resolved.parents):
         raise InputError(
             f"{folder} holds the model itself or another input ({source}). "
             "Give the name of a new folder."
         )
+
+
+def lacks_room(error: Optional[BaseException]) -> bool:
+    """Whether a write found the disk full, or a limit on files' sizes."""
+    if error is None:
+        return False
+    return bool(_NO_ROOM_TEXTS.search(str(error))) or lacks_room(error.__context__)
 
 
 def _belongs_to(file: Path, source: Path) -> bool:
@@ -116,15 +152,22 @@ def _require_force(path: Path, force: bool) -> None:
         raise InputError(f"{path} already exists. Choose another name, or pass --force.")
 
 
+def _keep_unfinished(written: Path, path: Path) -> None:
+    if written.is_file() and written.stat().st_size:
+        names = (f"{path}.partial{number or ''}" for number in itertools.count())
+        name = next(name for name in names if not os.path.lexists(name))
+        os.replace(written, name)
+        logger.warning("%s was not written. The unfinished output is in %s.", path, name)
+
+
 @contextmanager
 def _staging_area(path: Path) -> Iterator[Path]:
     # Beside the destination, because a rename is atomic only within one file system.
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
-        try:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
             yield Path(folder)
-        except OSError as error:
-            # A write that finds no room does not say which file it was writing.
-            if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT) and not error.filename:
-                error.filename = str(path)
-            raise
+    except Exception as error:
+        if lacks_room(error) and not isinstance(error, InputError):
+            raise InputError(f"{path} could not be written: {NO_ROOM}") from error
+        raise

@@ -2,9 +2,6 @@
 
 import argparse
 import importlib
-import io
-import logging
-import os
 import pkgutil
 import sys
 from functools import partial
@@ -12,7 +9,8 @@ from types import ModuleType
 from typing import Callable, Iterator, Tuple
 
 from allennlp.commands.subcommand import Subcommand
-from allennlp.common.checks import ConfigurationError
+
+from allennlp_t5heads.commands import error_exit, stock, terminal  # noqa: F401
 
 
 @Subcommand.register("t5heads")
@@ -33,7 +31,7 @@ class T5HeadsCommand(Subcommand):
                 metavar="PACKAGE",
                 help="a package to import first, such as one that registers your own attention",
             )
-            verb.set_defaults(func=partial(_run_plainly, name, module.run))
+            verb.set_defaults(func=partial(_run_readably, module.run))
         return command
 
 
@@ -44,20 +42,7 @@ def _verbs() -> Iterator[Tuple[str, ModuleType]]:
             yield file.name.rstrip("_").replace("_", "-"), module
 
 
-def _run_plainly(name: str, run: Callable, args: argparse.Namespace) -> None:
-    """Run a verb without AllenNLP's log of every parameter, and end a mistake in one message."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    if os.environ.get("ALLENNLP_DEBUG"):
-        return run(args)
-    chatty = [logging.getLogger(library) for library in ("allennlp", "httpx")]
-    levels = [logger.level for logger in chatty]
-    for logger in chatty:
-        logger.setLevel(logging.WARNING)
-    try:
-        run(args)
-    except (ConfigurationError, OSError) as error:
-        sys.exit(f"allennlp t5heads {name}: error: {error}")
-    finally:
-        for logger, level in zip(chatty, levels):
-            logger.setLevel(level)
+def _run_readably(run: Callable, args: argparse.Namespace) -> None:
+    terminal.use_utf8(sys.stdout)
+    terminal.make_readable()
+    run(args)

@@ -47,7 +47,8 @@ def measure_and_report(
         raise InputError(f"--plot {args.plot} must end in one of {', '.join(PLOT_SUFFIXES)}.")
     with ExitStack() as stack:
         # Claimed first, so that a name in use is refused before the long part.
-        plot = stack.enter_context(new_file(args.plot, args.force)) if args.plot else None
+        reads = [args.model, args.data]
+        plot = stack.enter_context(new_file(args.plot, args.force, reads)) if args.plot else None
         predictor = options.load_predictor(args)
         sources, targets = _read_ids(predictor.reader, args.data, args.max_pairs)
         result = measure(predictor.model.t5, sources, targets, args.batch_size)

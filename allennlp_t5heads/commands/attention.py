@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--output {args.output} must end in .html or .png.")
     if not args.source.strip():
         raise InputError("--source is empty. Give the text that the model should read.")
-    with new_file(args.output, args.force) as path:
+    with new_file(args.output, args.force, [args.model]) as path:
         maps = options.load_predictor(args).attention(args.source, args.target)
         if suffix == ".html":
             page = attention_page(maps, args.site, args.layers, args.heads, Path(args.model).name)

@@ -41,7 +41,9 @@ def run(args: argparse.Namespace) -> None:
     with ExitStack() as stack:
         output = sys.stdout
         if args.output not in (None, "-"):
-            path = stack.enter_context(new_file(args.output, args.force))
+            reads = [args.model, args.input]
+            target = new_file(args.output, args.force, reads, keep_unfinished=True)
+            path = stack.enter_context(target)
             output = stack.enter_context(open(path, "w", encoding="utf-8", newline="\n"))
         size = 1 if args.input == "-" and sys.stdin.isatty() else _WINDOW_BATCHES * args.batch_size
         windows = lazy_groups_of(read_lines(args.input, args.encoding), size)

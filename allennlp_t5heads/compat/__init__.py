@@ -14,7 +14,6 @@ _REPAIRS = (
     "stock_tokenizer",
     "loader_workers",
     "stock_commands",
-    "plain_errors",
 )
 
 

@@ -1,19 +1,16 @@
 """Small changes to AllenNLP's own commands: a quiet start, UTF-8 text, and quick archives."""
 
-import io
 import json
 import os
-import sys
 import tarfile
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Optional
+from typing import Any
 from unittest import mock
 
-from allennlp.commands import predict, train
+from allennlp.commands import train
 from allennlp.common import plugins, util
-from allennlp.common.checks import ConfigurationError
 from allennlp.evaluation.serializers import serializers
 from allennlp.models import archival
 
@@ -22,21 +19,6 @@ def _import_without_downloads(package_name: str, **kwargs: Any) -> None:
     """allennlp-models fetches NLTK data for NarrativeQA on import, with no time limit."""
     with mock.patch("nltk.download"):
         util.import_module_and_submodules(package_name, **kwargs)
-
-
-class _PredictManager(predict._PredictManager):
-    """Reads and writes UTF-8 whatever the locale, and never empties its own input."""
-
-    def __init__(
-        self, predictor: Any, input_file: str, output_file: Optional[str], *args: Any, **kwargs: Any
-    ) -> None:
-        if output_file and os.path.isfile(output_file) and os.path.isfile(input_file):
-            if os.path.samefile(input_file, output_file):
-                raise ConfigurationError(f"--output-file {output_file} is the input. Give another.")
-        super().__init__(predictor, input_file, output_file, *args, **kwargs)
-        for stream in (self._output_file, sys.stdout, sys.stdin if input_file == "-" else None):
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(encoding="utf-8")
 
 
 def _archive_model(serialization_dir: str, **kwargs: Any) -> str:
@@ -57,6 +39,5 @@ def _archive_model(serialization_dir: str, **kwargs: Any) -> str:
 def repair() -> None:
     """Put the replacements in place."""
     plugins.import_module_and_submodules = _import_without_downloads
-    predict._PredictManager = _PredictManager
     train.archive_model = _archive_model
     serializers.json = SimpleNamespace(dumps=partial(json.dumps, ensure_ascii=False))

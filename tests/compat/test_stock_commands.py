@@ -1,4 +1,3 @@
-import json
 import sys
 import tarfile
 
@@ -34,11 +33,3 @@ def test_only_our_runs_are_archived_without_compression(tmp_path, ours):
         assert archive.extractfile("weights.th").read() == bytes(100_000)
     assert (path.stat().st_size > 100_000) == ours
     assert list(tmp_path.glob("*.partial")) == []
-
-
-def test_predict_refuses_to_write_over_its_input(run_allennlp, tiny_archive, tmp_path):
-    inputs = tmp_path / "inputs.jsonl"
-    inputs.write_text('{"source": "Hello"}\n')
-    result = run_allennlp("predict", tiny_archive, inputs, "--output-file", inputs)
-    assert "is the input" in result.stderr
-    assert json.loads(inputs.read_text()) == {"source": "Hello"}

@@ -5,7 +5,7 @@ from allennlp.common.checks import ConfigurationError
 from allennlp.data.data_loaders import WorkerError
 from torch.multiprocessing.spawn import ProcessRaisedException
 
-from allennlp_t5heads.compat.plain_errors import describe_mistake
+from allennlp_t5heads.commands.error_exit import describe_mistake
 from allennlp_t5heads.errors import InputError
 
 pytestmark = pytest.mark.classic
@@ -32,9 +32,9 @@ def test_a_wrong_config_ends_in_a_message(run_allennlp, tmp_path, text, override
 def test_a_missing_or_broken_archive_ends_in_a_message(run_allennlp, tmp_path, command):
     archive = tmp_path / "model.tar.gz"
     last_line = run_allennlp(command, archive, "data").stderr.splitlines()[-1]
-    assert last_line == f"allennlp {command}: error: file {archive} not found"
+    assert last_line.startswith(f"allennlp {command}: error: ") and str(archive) in last_line
     archive.write_text("plain text")
-    assert "not a whole model.tar.gz" in run_allennlp(command, archive, "data").stderr
+    assert "is not a model archive" in run_allennlp(command, archive, "data").stderr
 
 
 def test_the_traceback_stays_in_the_log_and_comes_back_on_request(run_allennlp, tmp_path):

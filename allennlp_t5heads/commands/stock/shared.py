@@ -1,0 +1,43 @@
+"""What `predict` and `evaluate` share: opening the model, and writing an output."""
+
+import argparse
+import os
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, ContextManager, List
+
+from allennlp.common import logging as common_logging
+from allennlp.common.checks import check_for_gpu
+from allennlp.models.archival import Archive, load_archive
+
+from allennlp_t5heads.checkpoints.unpacking import unpack_archive
+from allennlp_t5heads.commands import terminal
+from allennlp_t5heads.commands.ownership import is_our_model
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import PathLike, Reads, new_file
+
+
+def open_model(args: argparse.Namespace) -> Archive:
+    if args.batch_size is not None and args.batch_size < 1:
+        raise InputError(f"--batch-size is {args.batch_size}, but must be at least 1.")
+    check_for_gpu(args.cuda_device)
+    common_logging.FILE_FRIENDLY_LOGGING = args.file_friendly_logging
+    terminal.use_utf8(sys.stdout)
+    name = args.archive_file
+    if is_our_model(name):
+        terminal.make_readable()
+        name = unpack_archive(Path(name)) if os.path.isfile(name) else name
+    return load_archive(name, args.cuda_device, args.overrides, args.weights_file)
+
+
+def files_read(args: argparse.Namespace, archive: Archive, data_paths: List[Any]) -> Reads:
+    return [args.archive_file, args.weights_file, *(p for p in data_paths if isinstance(p, str))]
+
+
+def output_file(path: PathLike, reads: Reads, **options: bool) -> ContextManager[Path]:
+    """These commands have no --force: they replace old outputs, and write to pipes and devices."""
+    path = Path(path)
+    if str(path).startswith(("/dev/std", "/dev/fd/")) or path.is_fifo() or path.is_char_device():
+        return nullcontext(path)
+    return new_file(path, force=True, reads=reads, **options)

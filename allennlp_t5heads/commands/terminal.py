@@ -1,0 +1,83 @@
+"""A terminal that shows our own messages and everyone's warnings. out.log still gets all.
+
+Setting ALLENNLP_LOG_LEVEL or ALLENNLP_DEBUG leaves AllenNLP's logging as it is.
+"""
+
+import io
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, List
+
+from allennlp.common import logging as common_logging
+from allennlp.common import tqdm as common_tqdm
+
+from allennlp_t5heads.commands.ownership import is_our_config
+from allennlp_t5heads.files import PathLike
+
+# AllenNLP warns of these, though nothing is amiss.
+_NEEDLESS_WARNINGS = ("patience was set to None", "completed its entire epoch")
+
+_stock_prepare_logging = common_logging.prepare_global_logging
+_stock_bar = common_tqdm.Tqdm.tqdm
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        label = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
+        return label + super().format(record)
+
+
+def make_readable() -> None:
+    if os.environ.get("ALLENNLP_LOG_LEVEL") or os.environ.get("ALLENNLP_DEBUG"):
+        return
+    for handler in _console_handlers():
+        handler.setStream(sys.stderr)
+        handler.setFormatter(_PlainFormatter())
+        handler.addFilter(_is_worth_showing)
+
+
+def use_utf8(*streams: Any) -> None:
+    """Whatever the locale, since most of mT5's languages fit no other encoding."""
+    for stream in streams:
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
+            stream.reconfigure(encoding="utf-8")
+
+
+def _console_handlers() -> List[Any]:
+    return [h for h in logging.getLogger().handlers if type(h) is logging.StreamHandler]
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    if record.levelno < logging.WARNING:
+        return record.name.startswith("allennlp_t5heads")
+    return not any(text in str(record.msg) for text in _NEEDLESS_WARNINGS)
+
+
+def _prepare_logging(serialization_dir: PathLike, *args: Any, **kwargs: Any) -> None:
+    """Each training process, a distributed worker too, sets up its logging anew."""
+    _stock_prepare_logging(serialization_dir, *args, **kwargs)
+    config = Path(serialization_dir, "config.json")
+    if config.is_file() and is_our_config(json.loads(config.read_text(encoding="utf-8"))):
+        make_readable()
+
+
+def _bar(*args: Any, **kwargs: Any) -> Any:
+    """AllenNLP's progress bars go to out.log alone, unless --file-friendly-logging asks."""
+    readable = any(_is_worth_showing in handler.filters for handler in _console_handlers())
+    if readable and not common_logging.FILE_FRIENDLY_LOGGING:
+        log = SimpleNamespace(write=_log_progress, flush=lambda: None)
+        kwargs = {"file": log, "mininterval": 10, "position": 0, **kwargs}
+    return _stock_bar(*args, **kwargs)
+
+
+def _log_progress(text: str) -> None:
+    if text.strip():
+        common_tqdm.logger.info(text.strip())
+
+
+common_logging.prepare_global_logging = _prepare_logging
+common_tqdm.Tqdm.tqdm = staticmethod(_bar)
