@@ -17,6 +17,7 @@ from allennlp.common.util import is_distributed
 from allennlp.training import Checkpointer, GradientDescentTrainer
 from allennlp.training.trainer import TrainerCheckpoint
 
+from allennlp_t5heads.compat.saving import save_tensors
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import new_file
@@ -212,8 +213,5 @@ def _without_numpy(state: Any) -> Any:
 
 
 def _save(state: Any, path: Path) -> None:
-    with new_file(path, force=True) as temporary, temporary.open("wb") as file:
-        torch.save(state, file)
-        # Older checkpoints are about to be deleted, so this one must outlast a power cut.
-        file.flush()
-        os.fsync(file.fileno())
+    with new_file(path, force=True) as temporary:
+        save_tensors(state, temporary)
