@@ -15,7 +15,7 @@ from allennlp.nn.util import get_token_ids_from_text_field_tensors
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from allennlp_t5heads.checkpoints.assembly import assemble
+from allennlp_t5heads.assembly import assemble
 from allennlp_t5heads.data.fields import SOURCE_LENGTHS, TARGET_LENGTHS
 from allennlp_t5heads.decoding.beams import Hypothesis
 from allennlp_t5heads.decoding.notices import OutputNotices
@@ -77,6 +77,7 @@ class T5HeadsModel(Model):
         self.t5, self.tokenizer = assemble(
             model_name, module, load_weights, weights_path, self.serialization_dir, saved_weights
         )
+        self.generation_config = self.t5.generation_config
         self.objective = objective
         if disagreement is not None:
             disagreement.check_suits(self.t5)

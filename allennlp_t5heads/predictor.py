@@ -5,12 +5,10 @@ import weakref
 from typing import Callable, Iterable, List, Optional
 
 import torch
-from allennlp.common import Params
 from allennlp.common.checks import check_for_gpu
 from allennlp.common.util import JsonDict
-from allennlp.data import DatasetReader, Instance, Vocabulary
+from allennlp.data import DatasetReader, Instance
 from allennlp.models import Model
-from allennlp.models.archival import get_weights_path
 from allennlp.predictors import Predictor
 
 from allennlp_t5heads.analysis.attention_maps import (
@@ -19,8 +17,7 @@ from allennlp_t5heads.analysis.attention_maps import (
     attention_maps,
     check_length,
 )
-from allennlp_t5heads.checkpoints.archive import config_for
-from allennlp_t5heads.checkpoints.source import open_source
+from allennlp_t5heads.checkpoints import open_model
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.decoding.beams import Hypothesis
 from allennlp_t5heads.decoding.searcher import padded
@@ -62,20 +59,10 @@ class T5HeadsPredictor(Predictor):
     ) -> "T5HeadsPredictor":
         """Load a hub name, a folder or an archive. `None` keeps an archive's own setting."""
         check_for_gpu(cuda_device)
-        source = open_source(name)
-        config = Params(config_for(source)).duplicate()
-        for key, value in (("precision", precision), ("keep_sentinels", keep_sentinels)):
-            if value is not None:
-                config["model"][key] = value
-        reader_keys = config.get("validation_dataset_reader", None) or config["dataset_reader"]
-        if source.config is None:
-            reader = DatasetReader.from_params(reader_keys)
-            model = Model.from_params(config["model"], vocab=Vocabulary.empty())
-            model = model.cuda(cuda_device) if cuda_device >= 0 else model
-        else:
-            reader = DatasetReader.from_params(reader_keys, serialization_dir=str(source.folder))
-            model = Model.load(config, source.folder, get_weights_path(source.folder), cuda_device)
-        predictor = cls(model, reader)
+        keys = {"model.precision": precision, "model.keep_sentinels": keep_sentinels}
+        overrides = {key: value for key, value in keys.items() if value is not None}
+        archive = open_model(name, cuda_device, overrides)
+        predictor = cls(archive.model, archive.validation_dataset_reader)
         if prefix is not None:
             predictor.reader.source_prefix = prefix
         return predictor

@@ -1,10 +1,11 @@
 """The encoder-decoder behind the interface of AllenNLP's `T5` module."""
 
+import dataclasses
 from typing import Any, ClassVar, Dict, List, Optional, Tuple, Type
 
 import torch
 import torch.nn.functional as F
-from allennlp.common import Lazy, Params, Registrable
+from allennlp.common import Lazy, Params
 from allennlp.modules.transformer.t5 import T5, T5Output
 from allennlp.nn.beam_search import BeamSearch, StateType
 from allennlp.nn.checkpoint import CheckpointWrapper
@@ -12,6 +13,9 @@ from allennlp.nn.parallel import DdpAccelerator
 from torch import Tensor, nn
 
 from allennlp_t5heads.attention.site import HeadRecord
+from allennlp_t5heads.checkpoints import open_source
+from allennlp_t5heads.checkpoints.checkpoint import build_module
+from allennlp_t5heads.checkpoints.overrides import override, without_precomputation
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.layers.linear import PLAIN, Products
@@ -20,23 +24,6 @@ from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.modules.stepping import Stepper
 
 _IGNORED_LABEL = -100
-
-
-class PretrainedLoader(Registrable):
-    """How `from_pretrained_module` reaches checkpoints without this package importing them."""
-
-    default_implementation = "default"
-
-    def load(
-        self,
-        module_class: Type["T5HeadsModule"],
-        model_name: str,
-        *,
-        load_weights: bool,
-        weights_path: Optional[str],
-        **kwargs: Any,
-    ) -> "T5HeadsModule":
-        raise NotImplementedError
 
 
 @T5.register("t5heads")
@@ -63,6 +50,7 @@ class T5HeadsModule(EncoderDecoder, T5):
         settings = Params(settings).as_dict(quiet=True)
         self.build(Geometry.from_dict({**self.defaults, **settings}), initialize)
         self.wrap_blocks(checkpoint_wrapper, ddp_accelerator)
+        self.generation_config: Dict[str, Any] = {}  # the checkpoint's generation_config.json
         self.output_attentions = output_attentions
         self.output_all_hidden_states = output_all_hidden_states
         self.model_dim = self.geometry.hidden_size
@@ -92,10 +80,15 @@ class T5HeadsModule(EncoderDecoder, T5):
         **kwargs: Any,
     ) -> "T5HeadsModule":
         """Load a hub name, a folder or an archive. `kwargs` go to the constructor."""
-        loader = PretrainedLoader.by_name("default")()
-        return loader.load(
-            cls, model_name, load_weights=load_weights, weights_path=weights_path, **kwargs
-        )
+        fields = [field.name for field in dataclasses.fields(Geometry)]
+        changes = {key: kwargs.pop(key) for key in fields if key in kwargs}
+        with open_source(model_name, with_weights=load_weights) as source:
+            if not load_weights:
+                geometry = without_precomputation(source.geometry).replace(**changes)
+                return cls.from_geometry(geometry, **kwargs)
+            stored, weights, _ = source.read_weights(weights_path, overridden=changes)
+        geometry = override(stored, changes, source.name)
+        return build_module(cls, geometry, weights, source.name, **kwargs)
 
     def wrap_blocks(self, *wrappers: Any) -> None:
         """Apply gradient checkpointing or sharding to each block. `None` is skipped."""
@@ -189,3 +182,15 @@ class TransformerModule(T5HeadsModule):
         "attention_dropout": 0.0,
         "activation_dropout": 0.0,
     }
+
+
+def find_module_class(module_type: str) -> Type[T5HeadsModule]:
+    """The class that a `module` block or an archive names by its `type`."""
+    registered = {name: T5.resolve_class_name(name)[0] for name in T5.list_available()}
+    classes = {name: cls for name, cls in registered.items() if issubclass(cls, T5HeadsModule)}
+    if not isinstance(module_type, str) or module_type not in classes:
+        raise InputError(
+            f"module.type is {module_type!r}, but must be one of {', '.join(classes)}. "
+            "A class of your own needs --include-package."
+        )
+    return classes[module_type]

@@ -75,7 +75,8 @@ def _write_random_mt5(folder: Path) -> None:
     from huggingface_hub import hf_hub_download
 
     from allennlp_t5heads import T5HeadsModule
-    from allennlp_t5heads.checkpoints.export import export_checkpoint
+    from allennlp_t5heads.checkpoints import Checkpoint, write_folder
+    from allennlp_t5heads.checkpoints.checkpoint import weights_of
     from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
     with tempfile.TemporaryDirectory() as alone:
@@ -84,7 +85,9 @@ def _write_random_mt5(folder: Path) -> None:
     torch.manual_seed(0)
     ids = {"pad_token_id": tokenizer.pad_id, "eos_token_id": tokenizer.eos_id}
     module = T5HeadsModule(decoder_start_token_id=tokenizer.pad_id, **ids, **MT5_SMALL)
-    export_checkpoint(module, tokenizer, folder)
+    write_folder(
+        Checkpoint("mt5", "t5heads", module.geometry, tokenizer, weights_of(module), {}, {}), folder
+    )
 
 
 def lines(path: Path, count: int) -> List[str]:

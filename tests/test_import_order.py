@@ -10,7 +10,7 @@ ROWS = [
     "__main__",
     "__init__",
     "commands testing",
-    "predictor model stock_model t5_module",
+    "predictor model stock_model assembly t5_module",
     "analysis surgery",
     "training decoding metrics",
     "data",

@@ -3,13 +3,23 @@
 from allennlp_t5heads.checkpoints.archive import write_archive
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.export import write_folder
-from allennlp_t5heads.checkpoints.source import Source, open_source, read_checkpoint
+from allennlp_t5heads.checkpoints.opening import (
+    archive_run,
+    is_t5_run,
+    open_model,
+    open_source,
+    read_checkpoint,
+    tokenizer_and_prefix,
+)
 
 __all__ = [
     "Checkpoint",
-    "Source",
+    "archive_run",
+    "is_t5_run",
+    "open_model",
     "open_source",
     "read_checkpoint",
+    "tokenizer_and_prefix",
     "write_archive",
     "write_folder",
 ]

@@ -1,59 +1,110 @@
-"""Writing a module as an archive that the stock `allennlp` commands open."""
+"""The model.tar.gz file: writing one that AllenNLP opens, and unpacking one safely."""
 
 import copy
+import gzip
 import json
+import shutil
 import tarfile
 import tempfile
-from pathlib import Path
-from typing import Any, Dict, Optional, Sequence
+import zlib
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Iterator
 
-import torch
 from allennlp.common.meta import META_NAME, Meta
 from allennlp.data import Vocabulary
 
-from allennlp_t5heads.checkpoints.bundle import write_bundle
+from allennlp_t5heads.checkpoints.bundle import MANIFEST, write_bundle
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
-from allennlp_t5heads.checkpoints.source import Source
-from allennlp_t5heads.checkpoints.unpacking import WEIGHTS_FILE
-from allennlp_t5heads.files import PathLike, new_file
+from allennlp_t5heads.checkpoints.location import refuse_lfs_pointer
+from allennlp_t5heads.checkpoints.weight_names import MODULE_PREFIX, with_aliases
+from allennlp_t5heads.compat.saving import save_tensors
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import PathLike, Reads, new_file
+
+WEIGHTS_FILE = "weights.th"
+_CHUNK_BYTES = 1 << 20
 
 
-def config_for(source: Source, prefix: Optional[str] = None) -> Dict[str, Any]:
-    """The source's own AllenNLP config, or one that serves `allennlp predict` and `evaluate`."""
-    config = copy.deepcopy(source.config) or {
-        "dataset_reader": {"type": "t5heads", "model_name": source.name, "source_prefix": ""},
-        # `-o` can reach only into blocks that are present.
-        "model": {"type": "t5heads", "model_name": source.name, "module": {}, "beam_search": {}},
-        "data_loader": {"batch_size": 32},
-    }
-    for reader in ("dataset_reader", "validation_dataset_reader"):
-        if prefix is not None and config.get(reader):
-            config[reader]["source_prefix"] = prefix
-    return config
+def write_archive(
+    checkpoint: Checkpoint, path: PathLike, force: bool = False, reads: Reads = ()
+) -> None:
+    with new_file(path, force, reads) as file, tempfile.TemporaryDirectory(dir=file.parent) as name:
+        folder = Path(name)
+        _write_files(checkpoint, folder)
+        # Weights barely compress, and inflating them would slow every load. They come last, so
+        # that a reader of the settings alone can stop before them.
+        with tarfile.open(file, "w:gz", compresslevel=0) as archive:
+            for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == WEIGHTS_FILE):
+                archive.add(entry, entry.name, filter=_without_owner)
 
 
-def write_archive(checkpoint: Checkpoint, path: PathLike, force: bool = False) -> None:
-    config, module = checkpoint.config, checkpoint.build()
-    with new_file(path, force) as file, tempfile.TemporaryDirectory(dir=file.parent) as staging:
-        folder = Path(staging)
-        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-        Meta.new().to_file(folder / META_NAME)
-        Vocabulary().save_to_files(str(folder / "vocabulary"))
-        write_bundle(folder, checkpoint.module_type, module.geometry, checkpoint.tokenizer)
-        torch.save(module.state_dict(prefix="t5."), folder / WEIGHTS_FILE)
-        pack(file, folder, ["config.json", META_NAME, "vocabulary"], folder / WEIGHTS_FILE)
-
-
-def pack(file: Path, folder: Path, patterns: Sequence[str], weights: Path) -> None:
-    """Write what the patterns match in `folder`, then the weights: `inspect` stops before them."""
-    # Weights barely compress, and inflating them would slow every load.
-    with tarfile.open(file, "w:gz", compresslevel=0) as archive:
-        for path in (path for pattern in patterns for path in folder.glob(pattern)):
-            archive.add(path, str(path.relative_to(folder)), filter=_without_owner)
-        archive.add(weights, WEIGHTS_FILE, filter=_without_owner)
+def _write_files(checkpoint: Checkpoint, folder: Path) -> None:
+    Vocabulary().save_to_files(str(folder / "vocabulary"))
+    for name, content in checkpoint.files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    # Loading refuses a `module` block that contradicts the weights, as after resizing it would.
+    config, geometry = copy.deepcopy(checkpoint.config), checkpoint.geometry.to_dict()
+    module = config["model"].get("module") or {}
+    module.update({key: geometry[key] for key in module.keys() & geometry.keys()})
+    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    Meta.new().to_file(folder / META_NAME)
+    write_bundle(
+        folder,
+        checkpoint.module_type,
+        checkpoint.geometry,
+        checkpoint.tokenizer,
+        generation=checkpoint.generation,
+    )
+    weights = with_aliases(checkpoint.weights)
+    state = {MODULE_PREFIX + name: tensor for name, tensor in weights.items()}
+    save_tensors({**state, **checkpoint.other_weights}, folder / WEIGHTS_FILE)
 
 
 def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
     member.uid = member.gid = 0
     member.uname = member.gname = ""
     return member
+
+
+@contextmanager
+def unpacked(path: Path, with_weights: bool = True) -> Iterator[Path]:
+    """A temporary folder of an archive's files. Tensors that are mapped from it outlive it."""
+    refuse_lfs_pointer(path)
+    with tempfile.TemporaryDirectory(prefix="t5heads-") as folder:
+        try:
+            _extract(path, Path(folder), with_weights)
+        except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise InputError(
+                f"{path} is not a model archive (model.tar.gz), or is cut short or damaged "
+                f"({error}). For a transformers checkpoint, give its folder."
+            ) from error
+        yield Path(folder)
+
+
+def _extract(path: Path, folder: Path, with_weights: bool) -> None:
+    with gzip.open(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+        for member in archive:
+            target = folder / _safe_name(member, path)
+            if target == folder / WEIGHTS_FILE and not with_weights:
+                if (folder / MANIFEST).exists() and (folder / "config.json").exists():
+                    return
+                continue
+            content = archive.extractfile(member)
+            if content is not None:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with open(target, "wb") as file:
+                    shutil.copyfileobj(content, file, _CHUNK_BYTES)
+        # gzip verifies its checksum only at the very end, which tarfile never reaches.
+        while stream.read(_CHUNK_BYTES):
+            pass
+
+
+def _safe_name(member: tarfile.TarInfo, archive: Path) -> PurePosixPath:
+    name = PurePosixPath(member.name.replace("\\", "/"))
+    if name.is_absolute() or ".." in name.parts or name.parts and name.parts[0].endswith(":"):
+        raise InputError(f"{archive} is unsafe: {member.name!r} lies outside the archive's folder.")
+    if not (member.isfile() or member.isdir()):
+        raise InputError(f"{archive} is unsafe: {member.name!r} is a link or a device.")
+    return name

@@ -12,6 +12,8 @@ from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 Module = TypeVar("Module", bound=EncoderDecoder)
 
+READERS = ("dataset_reader", "validation_dataset_reader")
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
@@ -22,11 +24,18 @@ class Checkpoint:
     weights: Mapping[str, Tensor]  # float32, under the module's names; a tied matrix comes once
     config: Mapping[str, Any]  # AllenNLP's
     generation: Mapping[str, Any]  # the keys of generation_config.json
+    # What else an archive holds: vocabulary and included files, and a Model subclass's weights.
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    other_weights: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
 
     @property
     def prefix(self) -> str:
         """The text that its reader puts before each source."""
         return prefix_in(self.config)
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(tensor.numel() for tensor in self.weights.values())
 
     def build(
         self,
@@ -34,12 +43,7 @@ class Checkpoint:
         **options: Any,
     ) -> Module:
         """A module around these very tensors, not copies. `options` go to its constructor."""
-        module: Any = module_class.from_geometry(self.geometry, initialize=False, **options)
-        try:
-            module.adopt_weights(dict(self.weights))
-        except InputError as error:
-            raise InputError(f"{self.name}: {error.message}") from error
-        return module
+        return build_module(module_class, self.geometry, self.weights, self.name, **options)
 
     def replace(self, **changes: Any) -> "Checkpoint":
         return dataclasses.replace(self, **changes)
@@ -47,6 +51,26 @@ class Checkpoint:
     def with_module(self, module: EncoderDecoder) -> "Checkpoint":
         """This checkpoint with the geometry and weights that `module` has now."""
         return self.replace(geometry=module.geometry, weights=weights_of(module))
+
+    def with_prefix(self, prefix: str) -> "Checkpoint":
+        keys = filter(self.config.get, READERS)
+        readers = {key: {**self.config[key], "source_prefix": prefix} for key in keys}
+        return self.replace(config={**self.config, **readers})
+
+
+def build_module(
+    module_class: Type[Module],
+    geometry: Geometry,
+    weights: Mapping[str, Tensor],
+    origin: str,
+    **options: Any,
+) -> Module:
+    module: Any = module_class.from_geometry(geometry, initialize=False, **options)
+    try:
+        module.adopt_weights(dict(weights))
+    except InputError as error:
+        raise InputError(f"{origin}: {error.message}") from error
+    return module
 
 
 def weights_of(module: EncoderDecoder) -> Dict[str, Tensor]:

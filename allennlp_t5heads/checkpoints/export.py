@@ -1,55 +1,94 @@
-"""Writing a module as a checkpoint that transformers 4 and 5 load with the same logits."""
+"""Writing a folder that transformers 4 and 5 load with the same logits."""
 
 import json
-from typing import Any, Dict, List
+import logging
+from pathlib import Path
+from typing import Any, Dict, List, Mapping, Type
 
 import torch
 from safetensors.torch import save_file
 
-from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
+from allennlp_t5heads.checkpoints.checkpoint import Checkpoint, build_module
+from allennlp_t5heads.checkpoints.location import Location
 from allennlp_t5heads.checkpoints.overrides import ATTENTION_KEYS
-from allennlp_t5heads.checkpoints.transformers_format import (
-    CONFIG_KEYS,
-    EMBEDDING_ALIASES,
+from allennlp_t5heads.checkpoints.source import GENERATION_FILE, PublishedSource
+from allennlp_t5heads.checkpoints.transformers_format import CONFIG_KEYS
+from allennlp_t5heads.checkpoints.weight_files import PICKLE_FILE, SAFETENSORS_FILE
+from allennlp_t5heads.checkpoints.weight_names import (
+    DECODER_EMBEDDINGS,
     EMBEDDINGS,
     OUTPUT_MATRIX,
+    Tensors,
     their_name,
 )
-from allennlp_t5heads.checkpoints.weight_files import SAFETENSORS_FILE, Tensors
+from allennlp_t5heads.compat.saving import save_tensors
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, new_folder
-from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.files import PathLike, Reads, new_folder
+from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
-from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
-_FIXED_IN_T5 = {
-    "bias": False,
-    "norm": "rms",
-    "norm_position": "pre",
-    "scale_embeddings": False,
-    "scale_energies": False,
+logger = logging.getLogger(__name__)
+
+_FIXED_IN_T5 = {"bias": False, "norm": "rms", "norm_position": "pre", "scale_embeddings": False}
+_TOKEN_IDS = ("pad_token_id", "eos_token_id", "decoder_start_token_id")
+_ATTENTIONS = {
+    "encoder": "encoder.blocks.{}.layer.0.self_attention.",
+    "decoder": "decoder.blocks.{}.layer.0.self_attention.",
+    "cross": "decoder.blocks.{}.layer.1.enc_dec_attention.",
 }
+# A key of the `beam_search` block -> the key of generation_config.json.
+_SEARCH_KEYS = {
+    "beam_size": "num_beams",
+    "max_steps": "max_new_tokens",
+    "min_steps": "min_new_tokens",
+    "length_penalty": "length_penalty",
+    "repetition_penalty": "repetition_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram_size",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+}
+_MAX_NEW_TOKENS = 256  # as in our own search; transformers would stop at 20
+_TOLERANCE = 1e-3  # of the largest logit
 
 
-def write_folder(checkpoint: Checkpoint, path: PathLike, force: bool = False) -> None:
-    export_checkpoint(checkpoint.build(), checkpoint.tokenizer, path, force)
-
-
-def export_checkpoint(
-    module: EncoderDecoder, tokenizer: TextTokenizer, folder: PathLike, force: bool = False
+def write_folder(
+    checkpoint: Checkpoint,
+    path: PathLike,
+    force: bool = False,
+    reads: Reads = (),
+    module_class: Type[EncoderDecoder] = EncoderDecoder,
 ) -> None:
-    """Write config.json, the weights and the tokenizer into a new `folder`."""
-    geometry = module.geometry
-    require_expressible(geometry)
-    with new_folder(folder, force) as staging:
-        config = json.dumps(transformers_config(geometry), indent=2, sort_keys=True)
-        (staging / "config.json").write_text(config + "\n", encoding="utf-8")
-        tokenizer.save(staging)
-        tensors = _exported_tensors(module)
+    """The folder appears only if, read back, it gives the logits that `module_class` gives."""
+    require_expressible(checkpoint.geometry)
+    with new_folder(path, force, reads) as folder:
+        expected = _probe_logits(checkpoint.build(module_class))
+        write_json(folder / "config.json", _config(checkpoint.geometry))
+        write_json(folder / GENERATION_FILE, _generation_config(checkpoint))
+        checkpoint.tokenizer.save(folder)
+        tensors = {their_name(name): tensor for name, tensor in _t5_weights(checkpoint).items()}
         # transformers 4.20 reads only the pickle; later releases prefer safetensors.
-        torch.save(tensors, staging / "pytorch_model.bin")
-        save_file(tensors, str(staging / SAFETENSORS_FILE), metadata={"format": "pt"})
-        (staging / SAFETENSORS_FILE).chmod((staging / "config.json").stat().st_mode)
+        save_tensors(tensors, folder / PICKLE_FILE)
+        write_safetensors(folder / SAFETENSORS_FILE, tensors)
+        geometry, written, _ = PublishedSource(Location(str(path), folder)).read_weights()
+        error = _probe_logits(build_module(EncoderDecoder, geometry, written, str(path))) - expected
+        if not error.abs().max() <= _TOLERANCE * expected.abs().max():
+            raise InputError(
+                f"As a T5 of transformers, {checkpoint.name} would give other logits (by up to "
+                f"{error.abs().max():.3g}), so nothing was written. Ship it as an archive instead."
+            )
+    _say_what_changed(checkpoint, path)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def write_safetensors(path: Path, tensors: Tensors) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would let only the owner read the file
+    save_file(tensors, str(path), metadata={"format": "pt"})
+    path.chmod(mode)
 
 
 def require_expressible(geometry: Geometry) -> None:
@@ -67,17 +106,19 @@ def require_expressible(geometry: Geometry) -> None:
 
 
 def differences_from_t5(geometry: Geometry) -> List[str]:
-    """The settings that no published T5 has, in words."""
+    """The settings that no T5 has, and that no change of weights can stand in for."""
     reasons = [
-        f"{key} is {getattr(geometry, key)['type']}, not dot_product"
-        for key in ATTENTION_KEYS
-        if getattr(geometry, key)["type"] != "dot_product"
-    ]
-    reasons += [
         f"{key} is {getattr(geometry, key)!r}, not {value!r}"
         for key, value in _FIXED_IN_T5.items()
         if getattr(geometry, key) != value
     ]
+    for key in ATTENTION_KEYS:
+        block = getattr(geometry, key)
+        options = sorted(block.keys() - {"type", "scale_energies", "dropout"})
+        if block["type"] != "dot_product":
+            reasons.append(f"{key} is {block['type']}, not dot_product")
+        elif options:
+            reasons.append(f"{key} has its own {', '.join(options)}")
     if not geometry.positions.startswith("relative"):
         reasons.append(f"positions are {geometry.positions}, not relative")
     if geometry.value_size != geometry.attention_head_size:
@@ -88,7 +129,7 @@ def differences_from_t5(geometry: Geometry) -> List[str]:
     return reasons
 
 
-def transformers_config(geometry: Geometry) -> Dict[str, Any]:
+def _config(geometry: Geometry) -> Dict[str, Any]:
     # An untied `t5` computes what `mt5` does, and every release of transformers agrees on it.
     family = "umt5" if geometry.positions == "relative_per_layer" else "t5"
     gated = geometry.gated_feedforward
@@ -107,20 +148,73 @@ def transformers_config(geometry: Geometry) -> Dict[str, Any]:
 
 def _exports_tied(geometry: Geometry) -> bool:
     """transformers 4 has one switch for two facts: tied and scaled, or neither."""
-    return geometry.tie_word_embeddings and geometry.scale_output
+    return geometry.tie_word_embeddings and geometry.scale_output and geometry.share_embeddings
 
 
-def _exported_tensors(module: EncoderDecoder) -> Tensors:
-    geometry = module.geometry
-    tensors = {
-        name: tensor.cpu().contiguous()
-        for name, tensor in module.state_dict().items()
-        if name not in EMBEDDING_ALIASES
-    }
-    if _exports_tied(geometry):
-        tensors.pop(OUTPUT_MATRIX, None)
-    elif geometry.scale_output:
-        tensors[OUTPUT_MATRIX] = tensors[OUTPUT_MATRIX] * geometry.hidden_size**-0.5
-    elif geometry.tie_word_embeddings:
-        tensors[OUTPUT_MATRIX] = tensors[EMBEDDINGS].clone()
-    return {their_name(name): tensor for name, tensor in tensors.items()}
+def _generation_config(checkpoint: Checkpoint) -> Dict[str, Any]:
+    """The checkpoint's own settings, under those of its `beam_search` block."""
+    block = checkpoint.config.get("model", {}).get("beam_search") or {}
+    keys = {_SEARCH_KEYS[key]: block[key] for key in _SEARCH_KEYS if block.get(key) is not None}
+    if keys.keys() & {"temperature", "top_k", "top_p"}:
+        keys = {"do_sample": True, "num_beams": 1, "top_k": 0, **keys}
+    keys = {**checkpoint.generation, **keys}
+    # With this key, transformers would take its settings from config.json instead.
+    keys.pop("_from_model_config", None)
+    if "max_length" not in keys:
+        keys.setdefault("max_new_tokens", _MAX_NEW_TOKENS)
+    return {**keys, **{key: getattr(checkpoint.geometry, key) for key in _TOKEN_IDS}}
+
+
+def _t5_weights(checkpoint: Checkpoint) -> Tensors:
+    """Weights with which a plain T5 computes the same: scales folded in, and lost heads zero."""
+    geometry = checkpoint.geometry
+    tensors = {name: tensor.contiguous() for name, tensor in checkpoint.weights.items()}
+    if not _exports_tied(geometry) and (geometry.scale_output or geometry.tie_word_embeddings):
+        scale = geometry.hidden_size**-0.5 if geometry.scale_output else 1.0
+        tensors[OUTPUT_MATRIX] = tensors.get(OUTPUT_MATRIX, tensors[EMBEDDINGS]) * scale
+    if not geometry.share_embeddings:
+        tensors[DECODER_EMBEDDINGS] = tensors[EMBEDDINGS].clone()
+    size = geometry.attention_head_size
+    for site in SITES:
+        block = getattr(geometry, f"{site}_attention", {})
+        for layer in range(geometry.num_layers(site)):
+            attention = _ATTENTIONS[site].format(layer)
+            if block.get("scale_energies", geometry.scale_energies):
+                tensors[attention + "query.weight"] = (
+                    tensors[attention + "query.weight"] / size**0.5
+                )
+            heads = geometry.heads_at(site, layer)
+            if len(heads) == geometry.num_attention_heads:
+                continue
+            kept = torch.tensor([head * size + row for head in heads for row in range(size)])
+            for projection, axis in (("query", 0), ("key", 0), ("value", 0), ("output", 1)):
+                name = f"{attention}{projection}.weight"
+                shape = list(tensors[name].shape)
+                shape[axis] = geometry.num_attention_heads * size
+                tensors[name] = torch.zeros(shape).index_copy_(axis, kept, tensors[name])
+    return tensors
+
+
+@torch.no_grad()
+def _probe_logits(module: EncoderDecoder) -> torch.Tensor:
+    """Logits [tokens, vocabulary] for a fixed text that is longer than T5's relative positions."""
+    generator = torch.Generator().manual_seed(0)
+    source, target = torch.randint(module.geometry.vocab_size, (2, 1, 140), generator=generator)
+    mask = torch.ones_like(source, dtype=torch.bool)
+    hidden = module.eval().decode(target, mask, module.encode(source, mask)).hidden
+    return module.logits(hidden[::10])
+
+
+def _say_what_changed(checkpoint: Checkpoint, path: PathLike) -> None:
+    if checkpoint.geometry.kept_heads:
+        logger.warning(
+            "transformers has one number of heads for a whole model, so %s has zeros for the "
+            "pruned heads. Its logits are the same, but it is as large and slow as before pruning.",
+            path,
+        )
+    if not checkpoint.geometry.share_embeddings:
+        logger.warning("Load %s with transformers 5: 4 has one table for both embeddings.", path)
+    if checkpoint.other_weights:
+        logger.warning(
+            "%s holds the T5 alone, without %s.", path, ", ".join(checkpoint.other_weights)
+        )

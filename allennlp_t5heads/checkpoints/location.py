@@ -3,9 +3,8 @@
 import functools
 import json
 import logging
-import os
 from pathlib import Path
-from typing import Any, Dict, Iterable, Optional
+from typing import Any, Dict, Iterable, Optional, Tuple
 
 import huggingface_hub
 from huggingface_hub import constants
@@ -14,29 +13,37 @@ from allennlp_t5heads.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# Every model or tokenizer has one of these, and the first two are small.
-_ANCHOR_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "spiece.model")
+# Every model, adapter or tokenizer has one of these. The small ones come first.
+_ANCHOR_FILES = """config.json adapter_config.json tokenizer_config.json tokenizer.json
+    spiece.model vocab.json""".split()
 _HUB_TIMEOUT_SECONDS = 10
 _LFS_POINTER = b"version https://git-lfs"
 
 
 class Location:
-    """A folder of checkpoint files. `name` is what messages call it."""
+    """A folder of checkpoint files, and the name that it was asked for by."""
 
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name = name
+    def __init__(self, model_name: str, folder: Path, description: str = "") -> None:
+        self.model_name = model_name
+        self.name = description or model_name  # what messages call it
         self.folder = folder
 
     def has(self, filename: str) -> bool:
         return (self.folder / filename).is_file()
 
     def fetch(self, filename: str) -> Path:
-        """The local path of a file, which is known to be more than a Git LFS pointer."""
+        """The local path of a file that must be there."""
         path = self.folder / filename
         if not path.is_file():
             raise InputError(f"{self.name} is incomplete: {filename} is missing.")
         refuse_lfs_pointer(path)
         return path
+
+    def read_json(self, filename: str) -> Dict[str, Any]:
+        try:
+            return dict(json.loads(self.fetch(filename).read_bytes()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{self.name}: {filename} is not a JSON object ({error}).") from error
 
 
 class HubLocation(Location):
@@ -57,19 +64,33 @@ class HubLocation(Location):
         return super().fetch(filename)
 
 
-@functools.lru_cache(maxsize=None)
+def locate(name: str) -> Location:
+    """The folder of this name if there is one, and otherwise the model on the hub."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return Location(name, path)
+    is_path = name.startswith((".", "~")) or path.is_absolute() or name.endswith((".gz", ".tgz"))
+    if is_path or not name or name.partition("@")[0].count("/") > 1:
+        raise InputError(
+            f"{name!r} does not exist. A model is a folder, an archive, or a hub name such as "
+            "google/mt5-small."
+        )
+    return locate_on_hub(name)
+
+
+@functools.lru_cache(maxsize=None)  # so that a run's reader and model get the same commit
 def locate_on_hub(name: str) -> Location:
     """Resolve `owner/model` or `owner/model@revision`; without the hub, use what is cached."""
     repository, _, pinned = name.partition("@")
     revision = pinned or None
     if constants.HF_HUB_OFFLINE:
-        return _locate_in_cache(name, repository, revision, "HF_HUB_OFFLINE is set")
+        return _locate_in_cache(name, "HF_HUB_OFFLINE is set", "Check the spelling, or unset that.")
     try:
         info = huggingface_hub.HfApi().model_info(
             repository, revision=revision, timeout=_HUB_TIMEOUT_SECONDS
         )
     except Exception as error:  # the HTTP library, and so the error types, differ by release
-        return _locate_in_cache(name, repository, revision, _describe(error))
+        return _locate_in_cache(name, *_cause_and_remedy(error))
     files = [sibling.rfilename for sibling in info.siblings or []]
     anchor = next((filename for filename in _ANCHOR_FILES if filename in files), None)
     if anchor is None:
@@ -78,38 +99,44 @@ def locate_on_hub(name: str) -> Location:
     return HubLocation(name, _download(repository, anchor, revision).parent, repository, files)
 
 
-def _locate_in_cache(name: str, repository: str, revision: Optional[str], reason: str) -> Location:
+def _locate_in_cache(name: str, cause: str, remedy: str) -> Location:
+    repository, _, pinned = name.partition("@")
     for filename in _ANCHOR_FILES:
         try:
             path = huggingface_hub.hf_hub_download(
-                repository, filename, revision=revision, local_files_only=True
+                repository, filename, revision=pinned or None, local_files_only=True
             )
         except (OSError, ValueError):
             continue
-        logger.info("Using the cached copy of %s (%s).", name, reason)
-        return Location(f"The cached copy of {name} ({reason})", Path(path).parent)
-    raise InputError(
-        f"{name} is not a folder or a file here, is not in the Hugging Face cache, and could not "
-        f"be found on the hub ({reason}). Check the spelling and the connection; a private or "
-        "gated model also needs a login."
-    )
+        logger.info("Using the cached copy of %s (%s).", name, cause)
+        return Location(name, Path(path).parent, f"The cached copy of {name} ({cause})")
+    raise InputError(f"{name} is not a folder or a cached model here, and {cause}. {remedy}")
 
 
 def _download(repository: str, filename: str, revision: Optional[str]) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(repository, filename, revision=revision))
     except Exception as error:
-        raise InputError(
-            f"Could not download {filename} of {repository} ({_describe(error)}). Check the "
-            "connection and the free disk space; a gated model also needs a login."
-        ) from error
+        cause, remedy = _cause_and_remedy(error)
+        message = f"Could not download {filename} of {repository}: {cause}. {remedy}"
+        raise InputError(message) from error
 
 
-def _describe(error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
+def _cause_and_remedy(error: Exception) -> Tuple[str, str]:
+    # A failed download wraps the hub's answer in an error of its own.
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    status = max(getattr(response, "status_code", None) or 0 for response in responses)
+    if status == 429:
+        return "the hub is limiting requests (HTTP 429)", "Wait a few minutes, or log in to it."
+    if status >= 500:
+        return f"the hub has a fault (HTTP {status})", "Try again later."
     if status:
-        return f"HTTP status {status}"
-    return getattr(error, "strerror", None) or type(error).__name__
+        return (
+            f"the hub has no such model or will not show it (HTTP {status})",
+            "Check the spelling. A private or gated model also needs a login.",
+        )
+    reason = getattr(error, "strerror", None) or type(error).__name__
+    return f"asking the hub failed ({reason})", "Check the spelling, the connection and the disk."
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -117,15 +144,5 @@ def refuse_lfs_pointer(path: Path) -> None:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise InputError(
                 f"{path} is a Git LFS pointer, not the file itself. "
-                f"Run `git lfs pull` in {os.path.dirname(path) or '.'}."
+                f"Run `git lfs pull` in {path.parent}."
             )
-
-
-def read_json_object(path: Path) -> Dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read as JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} should hold a JSON object, not a {type(content).__name__}.")
-    return content

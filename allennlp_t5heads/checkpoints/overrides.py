@@ -23,6 +23,8 @@ _SHAPE_KEYS = (
     "positions",
     "relative_attention_num_buckets",
     "tie_word_embeddings",
+    "share_embeddings",
+    "kept_heads",
 )
 _REMEDY = "Remove the key, or set load_weights to false to train that model from random weights."
 

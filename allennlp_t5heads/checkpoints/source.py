@@ -1,23 +1,23 @@
-"""One view of whatever `model_name` names: a hub model, a folder, an archive or a run folder."""
+"""The kinds of folder that hold a model. Each part is read, or downloaded, when it is needed."""
 
 import abc
-import os
+import json
+import logging
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Collection, Dict, Optional
+from typing import Any, Collection, Dict, NamedTuple, Optional
 
-from allennlp_t5heads.checkpoints import transformers_format as published
-from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER, has_bundle, read_bundle
-from allennlp_t5heads.checkpoints.checkpoint import Checkpoint, prefix_in
-from allennlp_t5heads.checkpoints.location import Location, locate_on_hub, read_json_object
-from allennlp_t5heads.checkpoints.prefix import with_inherited_prefix
-from allennlp_t5heads.checkpoints.unpacking import WEIGHTS_FILE, unpack_archive
-from allennlp_t5heads.checkpoints.weight_files import (
+from allennlp_t5heads.checkpoints import transformers_format, weight_files
+from allennlp_t5heads.checkpoints.archive import WEIGHTS_FILE
+from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER, INHERITED_PREFIX, read_manifest
+from allennlp_t5heads.checkpoints.checkpoint import READERS, Checkpoint
+from allennlp_t5heads.checkpoints.location import Location
+from allennlp_t5heads.checkpoints.weight_files import finite_float32, read_weight_file
+from allennlp_t5heads.checkpoints.weight_names import (
     Tensors,
-    as_float32,
-    read_published_weights,
-    read_weight_file,
-    stored_names,
+    sharing_in,
+    split_state,
+    without_aliases,
 )
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
@@ -25,249 +25,190 @@ from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.tokenization.files import TOKENIZER_FILES
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
-_MODULE_PREFIX = "t5."  # the Model's attribute
-_STOCK_NORM_EPSILON = 1e-6
-_STOCK_MAX_DISTANCE = 128
+logger = logging.getLogger(__name__)
+
+GENERATION_FILE = "generation_config.json"
+# What the stock `t5` layers do, whatever the config of their base checkpoint says.
+_STOCK_SETTINGS = {
+    "scale_output": True,
+    "attention_norm_epsilon": 1e-6,
+    "relative_attention_max_distance": 128,
+}
+
+
+class Weights(NamedTuple):
+    geometry: Geometry  # as the tensors show it
+    tensors: Tensors  # the module's, in float32 and without aliases
+    others: Tensors  # the rest of a Model's state
 
 
 class Source(abc.ABC):
-    """A model's files. Each is read, or downloaded, when it is first needed."""
-
-    name: str
-    folder: Path
     module_type = "t5heads"
-    config: Optional[Dict[str, Any]] = None  # AllenNLP's, if this is an archive or a run folder
     has_geometry = True  # false where only the tokenizer is of use
+    geometry: Geometry  # as far as it is known without reading the weights
+    tokenizer: TextTokenizer
+    generation: Dict[str, Any]
 
-    @cached_property
-    def geometry(self) -> Geometry:
-        """Known without reading weights; `read_weights` corrects it where only they can tell."""
-        return self._read_geometry()
-
-    @cached_property
-    def tokenizer(self) -> TextTokenizer:
-        return TextTokenizer.load(self.tokenizer_folder)
-
-    @property
-    def prefix(self) -> str:
-        return prefix_in(self.config or {})
-
-    def read(self) -> Checkpoint:
-        config = self.config or {
-            "dataset_reader": {"type": "t5heads", "model_name": self.name, "source_prefix": ""},
-            "model": {"type": "t5heads", "model_name": self.name, "module": {}, "beam_search": {}},
+    def __init__(self, location: Location) -> None:
+        self.location, self.name = location, location.name
+        named = {"type": "t5heads", "model_name": location.model_name}
+        self.config: Dict[str, Any] = {
+            "dataset_reader": {**named, "source_prefix": ""},
+            "model": {**named, "module": {}, "beam_search": {}},  # `-o` reaches no absent block
             "data_loader": {"batch_size": 32},
         }
-        weights = self.read_weights()
-        return Checkpoint(
-            self.name, self.module_type, self.geometry, self.tokenizer, weights, config, {}
-        )
-
-    @property
-    @abc.abstractmethod
-    def tokenizer_folder(self) -> Path: ...
-
-    @abc.abstractmethod
-    def _read_geometry(self) -> Geometry: ...
 
     @abc.abstractmethod
     def read_weights(
         self, path: Optional[PathLike] = None, overridden: Collection[str] = ()
-    ) -> Tensors:
-        """Float32 tensors under the module's names, each once: aliases are left out.
+    ) -> Weights:
+        """Its own weights, or those in the file `path`. They may contradict a config.json on the
+        geometry keys in `overridden`."""
 
-        `path` is a file to read instead of the source's own. For the geometry keys in
-        `overridden`, the caller does not trust config.json, so the weights may disagree with it.
-        """
+    def read(self, path: Optional[PathLike] = None, overridden: Collection[str] = ()) -> Checkpoint:
+        geometry, tensors, others = self.read_weights(path, overridden)
+        settings = self.config, self.generation, self._files()
+        return Checkpoint(
+            self.name, self.module_type, geometry, self.tokenizer, tensors, *settings, others
+        )
+
+    def _files(self) -> Dict[str, bytes]:
+        return {}
 
 
 class PublishedSource(Source):
     """A checkpoint in the layout of transformers."""
 
-    def __init__(self, name: str, location: Location) -> None:
-        self.name = name
-        self.location = location
-        self.folder = location.folder
-        self.has_geometry = location.has("config.json") and published.is_t5(self._settings)
-
-    @property
-    def tokenizer_folder(self) -> Path:
-        for filename in filter(self.location.has, TOKENIZER_FILES):
-            self.location.fetch(filename)
-        return self.folder
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        has_config = location.has("config.json")
+        self.has_geometry = has_config and transformers_format.is_t5(self._settings)
 
     @cached_property
     def _settings(self) -> Dict[str, Any]:
-        return read_json_object(self.location.fetch("config.json"))
+        return self.location.read_json("config.json")
 
-    def _read_geometry(self) -> Geometry:
-        geometry = published.declared_geometry(self._settings, self.name)
-        names = [published.our_name(name) for name in stored_names(self.location) or ()]
-        return published.refine_by_names(geometry, self._settings, names)
+    @cached_property
+    def geometry(self) -> Geometry:  # type: ignore[override]
+        declared = transformers_format.declared_geometry(self._settings, self.name)
+        names = weight_files.stored_names(self.location)
+        return transformers_format.refined_by_names(declared, self._settings, names)
+
+    @cached_property
+    def tokenizer(self) -> TextTokenizer:  # type: ignore[override]
+        for filename in filter(self.location.has, TOKENIZER_FILES):
+            self.location.fetch(filename)
+        return TextTokenizer.load(self.location.folder)
+
+    @cached_property
+    def generation(self) -> Dict[str, Any]:  # type: ignore[override]
+        has_file = self.location.has(GENERATION_FILE)
+        return self.location.read_json(GENERATION_FILE) if has_file else {}
 
     def read_weights(
         self, path: Optional[PathLike] = None, overridden: Collection[str] = ()
-    ) -> Tensors:
-        geometry = published.declared_geometry(self._settings, self.name)
+    ) -> Weights:
+        # A model that is no T5 is refused here, before its weights are downloaded.
+        transformers_format.declared_geometry(self._settings, self.name)
         origin = str(path or self.name)
-        tensors = read_weight_file(Path(path)) if path else read_published_weights(self.location)
-        may_be_tied = published.may_be_tied(self._settings)
-        tensors = published.rename_and_tie(_module_tensors(tensors), may_be_tied, origin)
-        if not any(name.startswith("decoder.") for name in tensors):
-            raise InputError(f"{origin} holds no T5 decoder: a whole encoder-decoder is needed.")
-        tied = published.OUTPUT_MATRIX not in tensors
-        if tied and not may_be_tied:
-            raise InputError(
-                f"{origin} is incomplete: its config.json says that the output matrix is not tied "
-                "to the embeddings (tie_word_embeddings), but lm_head.weight is missing."
+        if path:
+            tensors, beside = split_state(read_weight_file(Path(path)), origin)
+        else:
+            tensors, beside = split_state(
+                weight_files.read_published_weights(self.location), origin
             )
-        geometry = published.refine_by_names(geometry, self._settings, tensors)
-        measured = published.measured_keys(tensors)
-        contradictions = [
-            published.describe_contradiction(key, getattr(geometry, key), value)
-            for key, value in measured.items()
-            if key not in overridden and getattr(geometry, key) != value
-        ]
-        if contradictions:
-            raise InputError(f"{origin} contradicts itself: {'; '.join(contradictions)}.")
-        self.geometry = geometry.replace(tie_word_embeddings=tied, **measured)
-        return as_float32(tensors, origin)
+        if beside:
+            groups = ", ".join(sorted({".".join(name.split(".")[:2]) for name in beside})[:5])
+            logger.warning("%s also holds tensors that are no part of the T5: %s.", origin, groups)
+        tensors = without_aliases(tensors, tie=transformers_format.may_be_tied(self._settings))
+        shown = transformers_format.geometry_of_weights(self._settings, tensors, overridden, origin)
+        return Weights(shown, finite_float32(tensors, origin), {})
 
 
 class TrainedSource(Source):
-    """An unpacked archive or a run folder, with our bundle."""
+    """A run folder or an unpacked archive."""
 
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name = name
-        self.folder = folder
-        if (folder / "config.json").is_file():
-            self.config = with_inherited_prefix(read_json_object(folder / "config.json"), folder)
-        if has_bundle(folder):  # at once, so that a newer format is refused before anything else
-            self.module_type, self.geometry = read_bundle(folder, name)
-
-    @property
-    def tokenizer_folder(self) -> Path:
-        return self.folder / BUNDLE_FOLDER
-
-    def _read_geometry(self) -> Geometry:
-        return read_bundle(self.folder, self.name)[1]
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        if location.has("config.json"):
+            self.config = location.read_json("config.json")
+        self.inherited_prefix = ""
+        if location.has(INHERITED_PREFIX):
+            self.inherited_prefix = json.loads(location.fetch(INHERITED_PREFIX).read_bytes())
+            for reader in filter(None, map(self.config.get, READERS)):
+                if reader.get("source_prefix") is None:
+                    reader["source_prefix"] = self.inherited_prefix
 
     def read_weights(
         self, path: Optional[PathLike] = None, overridden: Collection[str] = ()
-    ) -> Tensors:
-        tied = self.geometry.tie_word_embeddings
-        tensors = self._read(path, tied)
-        if tied and published.OUTPUT_MATRIX in tensors:
-            raise InputError(f"{self.name} is tied, but its weights hold a separate output matrix.")
-        return tensors
+    ) -> Weights:
+        filename = next(filter(self.location.has, (WEIGHTS_FILE, "best.th")), None)
+        if path is None and filename is None:
+            raise InputError(
+                f"{self.name} has no weights: neither {WEIGHTS_FILE} nor best.th, which a run "
+                "writes when its first epoch ends."
+            )
+        file = Path(path or self.location.folder / str(filename))
+        origin = self.name if file.name == WEIGHTS_FILE else str(file)
+        tensors, others = split_state(read_weight_file(file), origin)
+        tensors = finite_float32(self._without_aliases(tensors), origin)
+        return Weights(self._geometry_of(tensors), tensors, others)
 
-    def _read(self, path: Optional[PathLike], may_be_tied: bool) -> Tensors:
-        file = Path(path) if path else self._weights_file()
-        # A run that is still going rewrites its files, but nothing rewrites an unpacked archive.
-        tensors = _module_tensors(read_weight_file(file, mmap=file.name == WEIGHTS_FILE))
-        return as_float32(published.rename_and_tie(tensors, may_be_tied, self.name), self.name)
+    def _without_aliases(self, tensors: Tensors) -> Tensors:
+        geometry = self.geometry
+        return without_aliases(tensors, geometry.tie_word_embeddings, geometry.share_embeddings)
 
-    def _weights_file(self) -> Path:
-        for filename in (WEIGHTS_FILE, "best.th"):
-            if (self.folder / filename).is_file():
-                return self.folder / filename
-        raise InputError(
-            f"{self.name} has no weights: neither {WEIGHTS_FILE} nor best.th, which a run writes "
-            "when its first epoch ends."
-        )
+    def _geometry_of(self, tensors: Tensors) -> Geometry:
+        """A matrix that is stored apart is kept apart. One that is missing is an error later."""
+        apart = {key: False for key, is_shared in sharing_in(tensors).items() if not is_shared}
+        return self.geometry.replace(**apart)
+
+    def _files(self) -> Dict[str, bytes]:
+        folder = self.location.folder
+        patterns = ["vocabulary", *(self.config.get("include_in_archive") or [])]
+        matches = [match for pattern in patterns for match in folder.glob(pattern)]
+        paths = [path for match in matches for path in (match, *match.rglob("*")) if path.is_file()]
+        names = {path.relative_to(folder).as_posix() for path in paths if ".." not in path.parts}
+        others = sorted(name for name in names if not name.startswith(BUNDLE_FOLDER))
+        return {name: (folder / name).read_bytes() for name in others}
+
+
+class BundledSource(TrainedSource):
+    """What this plugin wrote. Its bundle makes the base checkpoint unnecessary."""
+
+    def __init__(self, location: Location) -> None:
+        manifest = read_manifest(location)
+        super().__init__(location)
+        self.module_type = manifest["module_type"]
+        self.geometry = Geometry.from_dict(manifest["geometry"])
+        self.generation = manifest.get("generation", {})
+
+    @cached_property
+    def tokenizer(self) -> TextTokenizer:  # type: ignore[override]
+        return TextTokenizer.load(self.location.folder / BUNDLE_FOLDER)
+
+
+class ContinuedSource(TrainedSource):
+    """A run that began with `from_archive`. That archive, `base`, says what the model is."""
+
+    def __init__(self, location: Location, base: Source) -> None:
+        super().__init__(location)
+        self.module_type, self.geometry = base.module_type, base.geometry
+        self.tokenizer, self.generation = base.tokenizer, base.generation
+        self.config["model"] = base.config["model"]
 
 
 class StockSource(TrainedSource):
-    """What allennlp-models' `t5` trained. It has no bundle, and leans on its base checkpoint."""
+    """What allennlp-models' `t5` trained from the checkpoint `base`."""
 
-    def __init__(self, name: str, folder: Path, base_name: str) -> None:
-        super().__init__(name, folder)
-        try:
-            self._base = PublishedSource(base_name, _locate(base_name))
-        except InputError as error:
-            raise InputError(
-                f"{name} was trained by the stock t5 model, so it needs the config and tokenizer "
-                f"of its base checkpoint. {error.message}"
-            ) from error
+    def __init__(self, location: Location, base: Source) -> None:
+        super().__init__(location)
+        self.geometry = base.geometry.replace(**_STOCK_SETTINGS)
+        self.tokenizer, self.generation = base.tokenizer, {}
 
-    @property
-    def tokenizer_folder(self) -> Path:
-        return self._base.tokenizer_folder
+    # Whether the stock model tied its matrices depended on the release of transformers.
+    def _without_aliases(self, tensors: Tensors) -> Tensors:
+        return without_aliases(tensors, tie=True)
 
-    def _read_geometry(self) -> Geometry:
-        # These weights were learned under the stock layers, which ignore three settings.
-        return self._base.geometry.replace(
-            scale_output=True,
-            attention_norm_epsilon=_STOCK_NORM_EPSILON,
-            relative_attention_max_distance=_STOCK_MAX_DISTANCE,
-        )
-
-    def read_weights(
-        self, path: Optional[PathLike] = None, overridden: Collection[str] = ()
-    ) -> Tensors:
-        # Whether the stock model tied its matrices depended on the release of transformers.
-        tensors = self._read(path, may_be_tied=True)
-        tied = published.OUTPUT_MATRIX not in tensors
-        self.geometry = self.geometry.replace(tie_word_embeddings=tied)
-        return tensors
-
-
-def read_checkpoint(name: PathLike) -> Checkpoint:
-    return open_source(name).read()
-
-
-def open_source(
-    name: PathLike, serialization_dir: Optional[PathLike] = None, with_weights: bool = True
-) -> Source:
-    """Open `name`, unless `serialization_dir` holds a bundle: then `name` is never looked up.
-
-    Without `with_weights`, an archive's weights are not unpacked and cannot be read.
-    """
-    if serialization_dir is not None and has_bundle(serialization_dir):
-        return TrainedSource(str(serialization_dir), Path(serialization_dir))
-    name = os.fspath(name)
-    path = Path(name).expanduser()
-    if path.is_file():
-        return open_trained(name, unpack_archive(path, with_weights))
-    location = _locate(name)
-    config = read_json_object(location.fetch("config.json")) if location.has("config.json") else {}
-    if isinstance(config.get("model"), dict) and "d_model" not in config:
-        return open_trained(name, location.folder)
-    return PublishedSource(name, location)
-
-
-def open_trained(name: str, folder: Path, base_name: Optional[str] = None) -> Source:
-    """A run folder or unpacked archive. `base_name` replaces a stock model's `model_name`."""
-    if has_bundle(folder):
-        return TrainedSource(name, folder)
-    config = read_json_object(Location(name, folder).fetch("config.json"))
-    model = config.get("model")
-    if not isinstance(model, dict):
-        raise InputError(
-            f"{name} is not an AllenNLP archive: its config.json has no model. "
-            "For a transformers checkpoint, unpack it and give the folder."
-        )
-    if model.get("type") == "t5" and "model_name" in model:
-        return StockSource(name, folder, base_name or model["model_name"])
-    if model.get("type") == "t5heads":
-        raise InputError(f"{name} is incomplete: its hidden folder {BUNDLE_FOLDER} is missing.")
-    raise InputError(f"{name} holds an AllenNLP model of type {model.get('type')!r}, not a T5.")
-
-
-def _locate(name: str) -> Location:
-    path = Path(name).expanduser()
-    if name and path.is_dir():
-        return Location(name, path)
-    is_path = name.startswith((".", "~")) or path.is_absolute() or name.endswith((".gz", ".tgz"))
-    if is_path or not name or name.partition("@")[0].count("/") > 1:
-        raise InputError(
-            f"{name!r} does not exist. A model is a folder, an archive, or a hub name such as "
-            "google/mt5-small."
-        )
-    return locate_on_hub(name)
-
-
-def _module_tensors(tensors: Tensors) -> Tensors:
-    """The module's share of a Model's state dict; any other state dict is returned whole."""
-    inside = {name: tensor for name, tensor in tensors.items() if name.startswith(_MODULE_PREFIX)}
-    return {name[len(_MODULE_PREFIX) :]: tensor for name, tensor in inside.items()} or tensors
+    def _geometry_of(self, tensors: Tensors) -> Geometry:
+        return self.geometry.replace(**sharing_in(tensors))

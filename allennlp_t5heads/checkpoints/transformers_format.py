@@ -1,15 +1,17 @@
-"""The transformers layout of a T5: its config.json and tensor names, and what they mean to us."""
+"""A transformers config.json: the geometry that it declares, and how its weights correct that."""
 
 import re
-from typing import Any, Collection, Dict, Optional, Tuple
+from typing import Any, Collection, Dict, List, Optional, Tuple
 
-from allennlp_t5heads.checkpoints.weight_files import Tensors, same_matrix
+from allennlp_t5heads.checkpoints.weight_names import (
+    EMBEDDINGS,
+    OUTPUT_MATRIX,
+    Tensors,
+    our_name,
+    sharing_in,
+)
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import ACTIVATIONS, Geometry
-
-EMBEDDINGS = "token_embeddings.weight"
-OUTPUT_MATRIX = "lm_head.weight"
-EMBEDDING_ALIASES = ("encoder." + EMBEDDINGS, "decoder." + EMBEDDINGS)
 
 # Geometry's field -> the key in config.json.
 CONFIG_KEYS = {
@@ -31,35 +33,7 @@ CONFIG_KEYS = {
 _REQUIRED_KEYS = ("vocab_size", "d_model", "num_heads", "d_kv", "d_ff", "num_layers")
 _FAMILIES = ("t5", "mt5", "umt5")
 _ACTIVATION_SYNONYMS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
-
-# Dot-separated parts of a tensor's name: theirs -> ours.
-_OUR_PARTS = {
-    "embed_tokens": "token_embeddings",
-    "block": "blocks",
-    "SelfAttention": "self_attention",
-    "EncDecAttention": "enc_dec_attention",
-    "DenseReluDense": "ff_proj",
-    "q": "query",
-    "k": "key",
-    "v": "value",
-    "o": "output",
-}
-_THEIR_PARTS = {ours: theirs for theirs, ours in _OUR_PARTS.items()}
-# Early checkpoints hold this table, which no implementation has ever used.
-_UNUSED_TABLE = "decoder.blocks.0.layer.1.enc_dec_attention.relative_attention_bias.weight"
 _LATER_BIAS_TABLE = re.compile(r"\.blocks\.[1-9]\d*\.layer\.0\..*relative_attention_bias")
-
-
-def our_name(name: str) -> str:
-    if name == "shared.weight":
-        return EMBEDDINGS
-    return ".".join(_OUR_PARTS.get(part, part) for part in name.split("."))
-
-
-def their_name(name: str) -> str:
-    if name == EMBEDDINGS:
-        return "shared.weight"
-    return ".".join(_THEIR_PARTS.get(part, part) for part in name.split("."))
 
 
 def is_t5(config: Dict[str, Any]) -> bool:
@@ -122,37 +96,42 @@ def _feedforward_keys(config: Dict[str, Any], family: str, origin: str) -> Dict[
     return {"activation": activation, "gated_feedforward": gated}
 
 
-def refine_by_names(geometry: Geometry, config: Dict[str, Any], names: Collection[str]) -> Geometry:
-    """Settle what the names of the stored tensors (ours) can settle."""
-    if "model_type" not in config and any(map(_LATER_BIAS_TABLE.search, names)):
+def refined_by_names(geometry: Geometry, config: Dict[str, Any], names: List[str]) -> Geometry:
+    """Settle what the names of the stored tensors can settle, before any is read."""
+    names = list(map(our_name, names))
+    if not config.get("model_type") and any(map(_LATER_BIAS_TABLE.search, names)):
         geometry = geometry.replace(positions="relative_per_layer")
-    has_embeddings = any(name in names for name in (EMBEDDINGS, *EMBEDDING_ALIASES))
-    holds_one_matrix = has_embeddings != (OUTPUT_MATRIX in names)
-    if holds_one_matrix and may_be_tied(config):
+    has_embeddings = any(name.endswith(EMBEDDINGS) for name in names)
+    has_output_matrix = any(name.endswith(OUTPUT_MATRIX) for name in names)
+    if has_embeddings != has_output_matrix and may_be_tied(config):
         geometry = geometry.replace(tie_word_embeddings=True)
     return geometry
 
 
-def rename_and_tie(tensors: Tensors, tied: bool, origin: str) -> Tensors:
-    """Our names, without aliases. The output matrix stays unless `tied` and the values agree."""
-    tensors = {our_name(name): tensor for name, tensor in tensors.items()}
-    tensors.pop(_UNUSED_TABLE, None)
-    for alias in EMBEDDING_ALIASES:
-        if alias in tensors:
-            copy = tensors.pop(alias)
-            if not same_matrix(tensors.setdefault(EMBEDDINGS, copy), copy):
-                raise InputError(
-                    f"{origin} contradicts itself: {their_name(alias)} differs from the other "
-                    "embedding matrices, but a T5's encoder and decoder share one."
-                )
-    if tied and OUTPUT_MATRIX in tensors:
-        output = tensors[OUTPUT_MATRIX]
-        if same_matrix(tensors.setdefault(EMBEDDINGS, output), output):
-            del tensors[OUTPUT_MATRIX]
-    return tensors
+def geometry_of_weights(
+    config: Dict[str, Any], weights: Tensors, overridden: Collection[str], origin: str
+) -> Geometry:
+    """What the weights show. config.json must agree with it, except on the `overridden` keys."""
+    if not any(name.startswith("decoder.") for name in weights):
+        raise InputError(f"{origin} holds no T5 decoder: a whole encoder-decoder is needed.")
+    if OUTPUT_MATRIX not in weights and not may_be_tied(config):
+        raise InputError(
+            f"{origin} is incomplete: its config.json says that the output matrix is not tied "
+            "to the embeddings (tie_word_embeddings), but lm_head.weight is missing."
+        )
+    declared = refined_by_names(declared_geometry(config, origin), config, list(weights))
+    measured = _measured_keys(weights)
+    contradictions = [
+        _describe_contradiction(key, getattr(declared, key), value)
+        for key, value in measured.items()
+        if key not in overridden and getattr(declared, key) != value
+    ]
+    if contradictions:
+        raise InputError(f"{origin} contradicts itself: {'; '.join(contradictions)}.")
+    return declared.replace(**measured, **sharing_in(weights))
 
 
-def measured_keys(tensors: Tensors) -> Dict[str, Any]:
+def _measured_keys(tensors: Tensors) -> Dict[str, Any]:
     """The geometry keys that can be read off the shapes and names of a T5's tensors."""
 
     def shape(name: str) -> Optional[Tuple[int, ...]]:
@@ -182,7 +161,7 @@ def measured_keys(tensors: Tensors) -> Dict[str, Any]:
     return keys
 
 
-def describe_contradiction(key: str, declared: Any, measured: Any) -> str:
+def _describe_contradiction(key: str, declared: Any, measured: Any) -> str:
     """A disagreement between config.json and the weights, in the words of config.json."""
     if key == "positions":
         return (

@@ -5,13 +5,11 @@ from typing import Iterable, List, Optional
 
 import torch
 
-from allennlp_t5heads.checkpoints.assembly import assemble
-from allennlp_t5heads.checkpoints.export import export_checkpoint, require_expressible
-from allennlp_t5heads.checkpoints.source import open_source
+from allennlp_t5heads.checkpoints import read_checkpoint, write_folder
+from allennlp_t5heads.checkpoints.export import require_expressible
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, new_folder, refuse_to_replace
-from allennlp_t5heads.t5_module import T5HeadsModule
-from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.tokenization.trimming import (
     needed_ids,
     restrict,
@@ -46,8 +44,8 @@ def trim_checkpoint(
     """Writes the smaller checkpoint. Without a `prefix`, an archive's own is provided for."""
     refuse_to_replace(model_name, folder)
     with new_folder(folder, force) as destination:
-        source = open_source(model_name)
-        tokenizer = TextTokenizer.load(source.tokenizer_folder)
+        source = read_checkpoint(model_name)
+        tokenizer = source.tokenizer
         # Both can refuse, which they should do before any text or weight is read.
         trimmable_pipeline(tokenizer.spec)
         require_expressible(source.geometry)
@@ -58,13 +56,15 @@ def trim_checkpoint(
         used = used_ids(tokenizer, texts, prefix)
         if not used:
             raise InputError("The data files hold no text, so they say nothing of what to keep.")
-        module, _ = assemble(model_name, None, load_weights=True)
+        module = source.build()
         model_ids = {getattr(module.geometry, key) for key in _TOKEN_ID_KEYS}
         needed = needed_ids(tokenizer, used, all_scripts) | model_ids
         # Some tokenizers end in sentinels that the model has no rows for.
         kept = sorted(index for index in needed if index < module.geometry.vocab_size)
         trimmed = _with_rows(module, kept)
-        export_checkpoint(trimmed, restrict(tokenizer, kept), destination)
+        write_folder(
+            source.with_module(trimmed).replace(tokenizer=restrict(tokenizer, kept)), destination
+        )
     return TrimReport(
         vocab_size_before=module.geometry.vocab_size,
         vocab_size_after=len(kept),
@@ -75,7 +75,7 @@ def trim_checkpoint(
     )
 
 
-def _with_rows(module: T5HeadsModule, kept: List[int]) -> T5HeadsModule:
+def _with_rows(module: EncoderDecoder, kept: List[int]) -> EncoderDecoder:
     """A module whose token i is this one's token `kept[i]`. It shares the other weights."""
     geometry = module.geometry.replace(
         vocab_size=len(kept),

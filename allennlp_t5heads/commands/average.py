@@ -2,8 +2,9 @@
 
 import argparse
 
+from allennlp_t5heads.checkpoints import write_archive
 from allennlp_t5heads.commands import options
-from allennlp_t5heads.training.averaging import average_run
+from allennlp_t5heads.training.averaging import average_checkpoints, choose_checkpoints
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    count = args.last or args.from_best
-    files = average_run(args.folder, args.archive, count, bool(args.from_best), args.force)
+    files = choose_checkpoints(args.folder, args.last or args.from_best, bool(args.from_best))
+    mean = average_checkpoints(args.folder, files)
+    write_archive(mean, args.archive, args.force, reads=[args.folder])
     names = [file.name for file in files]
     report = {"archive": args.archive, "checkpoints": names}
     options.print_report(args, report, f"Wrote {args.archive}, the mean of {', '.join(names)}.")

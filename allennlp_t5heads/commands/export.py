@@ -3,11 +3,9 @@
 import argparse
 from pathlib import Path
 
-from allennlp_t5heads.checkpoints.assembly import assemble
-from allennlp_t5heads.checkpoints.export import export_checkpoint, require_expressible
-from allennlp_t5heads.checkpoints.source import open_source
+from allennlp_t5heads.checkpoints import read_checkpoint, write_folder
 from allennlp_t5heads.commands import options
-from allennlp_t5heads.files import new_folder, refuse_to_replace
+from allennlp_t5heads.t5_module import find_module_class
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,12 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    refuse_to_replace(args.archive, args.folder)
-    with new_folder(args.folder, args.force) as folder:
-        source = open_source(args.archive)
-        require_expressible(source.geometry)
-        export_checkpoint(*assemble(args.archive), folder)
-    prefix = (source.config or {}).get("dataset_reader", {}).get("source_prefix") or ""
+    checkpoint = read_checkpoint(args.archive)
+    module_class, prefix = find_module_class(checkpoint.module_type), checkpoint.prefix
+    write_folder(checkpoint, args.folder, args.force, [args.archive], module_class)
     files = sorted(file.name for file in args.folder.iterdir())
     text = f"Wrote {args.folder}: {', '.join(files)}."
     if prefix:

@@ -6,11 +6,9 @@ The archive needs no network, and works with `allennlp predict` and `allennlp ev
 import argparse
 from pathlib import Path
 
-from allennlp_t5heads.checkpoints.archive import config_for, write_archive
-from allennlp_t5heads.checkpoints.inspection import count_parameters
-from allennlp_t5heads.checkpoints.source import open_source
+from allennlp_t5heads.checkpoints import read_checkpoint, write_archive
 from allennlp_t5heads.commands import options
-from allennlp_t5heads.files import new_file
+from allennlp_t5heads.t5_module import find_module_class
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,12 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with new_file(args.archive, args.force) as file:
-        source = open_source(args.model)
-        checkpoint = source.read().replace(config=config_for(source, args.prefix))
-        write_archive(checkpoint, file)
-    module = checkpoint.build()
-    parameters, size = count_parameters(module)["total"], args.archive.stat().st_size
+    checkpoint = read_checkpoint(args.model)
+    checkpoint.build(find_module_class(checkpoint.module_type))  # names a missing or odd tensor
+    if args.prefix is not None:
+        checkpoint = checkpoint.with_prefix(args.prefix)
+    write_archive(checkpoint, args.archive, args.force, reads=[args.model])
+    parameters, size = checkpoint.num_parameters, args.archive.stat().st_size
     report = {"archive": str(args.archive), "parameters": parameters, "bytes": size}
     text = f"Wrote {args.archive}: {parameters:,} parameters, {size / 1e6:.1f} MB."
     options.print_report(args, report, text)

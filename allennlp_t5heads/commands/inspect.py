@@ -6,9 +6,10 @@ It also tells whether stock AllenNLP could load the model.
 import argparse
 from typing import Any, Dict
 
+from allennlp_t5heads.checkpoints import open_source
 from allennlp_t5heads.checkpoints.inspection import inspect_source
-from allennlp_t5heads.checkpoints.source import open_source
 from allennlp_t5heads.commands import options
+from allennlp_t5heads.t5_module import find_module_class
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    report = inspect_source(open_source(args.model, with_weights=False))
+    with open_source(args.model, with_weights=False) as source:
+        report = inspect_source(source, find_module_class(source.module_type))
     options.print_report(args, report, _describe(report))
 
 
@@ -34,6 +36,11 @@ def _describe(report: Dict[str, Any]) -> str:
             f"{keys['value_head_size']}), inner width {report['inner_width']}; they "
             f"{'divide' if report['heads_divide_width'] else 'do not divide'} the hidden size",
         ),
+        *[
+            (f"  {site} {layer}", f"keeps heads {', '.join(map(str, heads))}")
+            for site, layers in (keys["kept_heads"] or {}).items()
+            for layer, heads in enumerate(layers)
+        ],
         (
             "Attention",
             f"{_variant(keys['encoder_attention'])} encoder, "
@@ -48,7 +55,8 @@ def _describe(report: Dict[str, Any]) -> str:
             "Vocabulary",
             f"{keys['vocab_size']:,} tokens; the output is "
             f"{'tied' if keys['tie_word_embeddings'] else 'not tied'} and "
-            f"{'scaled' if keys['scale_output'] else 'not scaled'}",
+            f"{'scaled' if keys['scale_output'] else 'not scaled'}"
+            + ("" if keys["share_embeddings"] else "; the encoder has its own embeddings"),
         ),
         ("Parameters", f"{total:,}"),
         *[(f"  {kind}", f"{count:,} ({count / total:.0%})") for kind, count in counts.items()],

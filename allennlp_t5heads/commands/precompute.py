@@ -6,11 +6,10 @@ The new archive predicts the same, and cannot be trained further.
 import argparse
 from pathlib import Path
 
-from allennlp_t5heads.checkpoints.archive import write_archive
+from allennlp_t5heads.checkpoints import read_checkpoint, write_archive
 from allennlp_t5heads.checkpoints.inspection import count_parameters
-from allennlp_t5heads.checkpoints.source import open_source
 from allennlp_t5heads.commands import options
-from allennlp_t5heads.files import new_file
+from allennlp_t5heads.t5_module import find_module_class
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with new_file(args.output, args.force) as file:
-        checkpoint = open_source(args.archive).read()
-        module = checkpoint.build()
-        before = count_parameters(module)
-        module.precompute()
-        write_archive(checkpoint.with_module(module), file)
-    after = count_parameters(module)
+    trained = read_checkpoint(args.archive)
+    module = trained.build(find_module_class(trained.module_type))
+    module.precompute()
+    precomputed = trained.with_module(module)
+    write_archive(precomputed, args.output, args.force, reads=[args.archive])
+    before, after = count_parameters(trained.weights), count_parameters(precomputed.weights)
     saved = before["total"] - after["total"]
     report = {
         "archive": str(args.output),

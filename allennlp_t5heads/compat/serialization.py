@@ -1,15 +1,21 @@
-"""`torch.load` that runs no code from the file, on old and new torch alike."""
+"""Reading tensors from files: with no code run, and with no more memory than they need."""
 
+import ctypes
 import inspect
 import os
 import pickle
 import types
 import zipfile
+from mmap import PAGESIZE
 from typing import Any, Dict, Union
 
+import numpy
 import torch
 
 _LOAD_OPTIONS = inspect.signature(torch.load).parameters
+_MADV_DONTNEED = 4
+# The top bits of a /proc/self/pagemap entry: the page is present, is swapped, is a file's.
+_ABSENT_OR_FROM_FILE = (0b000, 0b101)
 _TENSOR_BUILDERS = {
     ("collections", "OrderedDict"),
     ("torch", "Size"),
@@ -49,3 +55,22 @@ def load_tensors(path: Union[str, os.PathLike], mmap: bool = False) -> Any:
     if mmap and "mmap" in _LOAD_OPTIONS and zipfile.is_zipfile(path):
         options["mmap"] = True
     return torch.load(os.fspath(path), map_location="cpu", **options)
+
+
+def release_file_pages(tensor: torch.Tensor) -> None:
+    """Take a tensor that is mapped from a file out of memory until it is next read.
+
+    Its values stay. Any other tensor, or one that has been written to, is left as it is.
+    """
+    if tensor.device.type != "cpu" or not os.access("/proc/self/pagemap", os.R_OK):
+        return
+    first = -(-tensor.data_ptr() // PAGESIZE)
+    count = (tensor.data_ptr() + tensor.numel() * tensor.element_size()) // PAGESIZE - first
+    if count < 1 or not tensor.is_contiguous():
+        return
+    with open("/proc/self/pagemap", "rb") as pagemap:
+        entries = numpy.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * first), numpy.uint64)
+    states = entries >> numpy.uint64(61)
+    if states.any() and numpy.isin(states, _ABSENT_OR_FROM_FILE).all():
+        start, size = ctypes.c_void_p(first * PAGESIZE), ctypes.c_size_t(count * PAGESIZE)
+        ctypes.CDLL(None).madvise(start, size, _MADV_DONTNEED)

@@ -11,9 +11,7 @@ from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Tupl
 
 from allennlp.data import DatasetReader, Field, Instance
 
-from allennlp_t5heads.checkpoints import prefix
-from allennlp_t5heads.checkpoints.bundle import has_bundle
-from allennlp_t5heads.checkpoints.source import Source, open_source
+from allennlp_t5heads.checkpoints import tokenizer_and_prefix
 from allennlp_t5heads.data.encoding import SideEncoder
 from allennlp_t5heads.data.fields import (
     SOURCE_LENGTHS,
@@ -27,7 +25,6 @@ from allennlp_t5heads.data.pairs import Findings, Pair, PairFormat
 from allennlp_t5heads.data.summary import Ledger, Summary
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
-from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -67,9 +64,9 @@ class T5HeadsReader(DatasetReader):
             encoding=encoding,
             quoting=quoting,
         )
-        model = open_source(model_name, serialization_dir)
-        self.tokenizer = TextTokenizer.load(model.tokenizer_folder)
-        self.source_prefix = self._inherit_prefix(model) if source_prefix is None else source_prefix
+        self.tokenizer, self.source_prefix = tokenizer_and_prefix(
+            model_name, source_prefix, serialization_dir
+        )
         self._sources = SideEncoder("source", self.tokenizer, source_max_tokens)
         self._targets = SideEncoder("target", self.tokenizer, target_max_tokens)
         self._summarized = Ledger()
@@ -170,18 +167,6 @@ class T5HeadsReader(DatasetReader):
                 summary.check(self._targets, [pair.references[0] for pair in chunk], chunk)
         summary.log()
         self._summarized.add(key)
-
-    def _inherit_prefix(self, model: Source) -> str:
-        run = None if self.serialization_dir is None else Path(self.serialization_dir)
-        if run is not None and has_bundle(run):  # being loaded or recovered
-            return prefix.inherited_prefix(run)
-        config = prefix.with_inherited_prefix(model.config or {}, model.folder)
-        inherited = config.get("dataset_reader", {}).get("source_prefix") or ""
-        if inherited:
-            logger.info(f"Using the source_prefix of {model.name}: {inherited!r}")
-            if run is not None:
-                prefix.keep_inherited_prefix(run, inherited)
-        return inherited
 
 
 def _one_or_several(value: Any) -> Tuple[Any, ...]:

@@ -17,11 +17,11 @@ from allennlp.common.util import is_distributed
 from allennlp.training import Checkpointer, GradientDescentTrainer
 from allennlp.training.trainer import TrainerCheckpoint
 
+from allennlp_t5heads.checkpoints.weight_files import first_not_finite
 from allennlp_t5heads.compat.saving import save_tensors
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import new_file
-from allennlp_t5heads.training.averaging import first_not_finite
 from allennlp_t5heads.training.run_folder import WEIGHTS, Point, RunFolder
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ import pytest
 import torch
 from allennlp.models import load_archive
 
-from allennlp_t5heads.checkpoints import source as source_file
-from allennlp_t5heads.checkpoints.assembly import assemble
+from allennlp_t5heads.assembly import assemble
+from allennlp_t5heads.checkpoints import location, open_model, read_checkpoint
+from allennlp_t5heads.checkpoints.archive import unpacked
 from allennlp_t5heads.checkpoints.bundle import MANIFEST
-from allennlp_t5heads.checkpoints.source import open_source
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from support.checkpoint_edits import copy_checkpoint
@@ -29,9 +29,8 @@ def assert_same_weights(module, other):
 
 def repacked(archive, target, edit):
     """A copy of an archive, after `edit` has changed its unpacked files."""
-    folder = shutil.copytree(open_source(archive).folder, target.with_name("unpacked"))
-    edit(folder)
-    with tarfile.open(target, "w:gz") as copy:
+    with unpacked(archive) as folder, tarfile.open(target, "w:gz") as copy:
+        edit(folder)
         copy.add(folder, arcname=".")
     return target
 
@@ -51,7 +50,7 @@ def test_an_archive_needs_no_base_and_its_weights_are_read_once(orphan, monkeypa
     run, _ = orphan
     reads, load = [], torch.load
     monkeypatch.setattr(torch, "load", lambda path, **kw: reads.append(path) or load(path, **kw))
-    monkeypatch.setattr(source_file, "locate_on_hub", pytest.fail)
+    monkeypatch.setattr(location, "locate_on_hub", pytest.fail)
     model = load_archive(run / "model.tar.gz").model
     assert [Path(path).name for path in reads] == ["weights.th"]
     saved = load(run / "best.th")
@@ -92,10 +91,6 @@ def test_training_goes_on_from_an_archive_or_a_run(
     assert_same_weights(later, load_archive(earlier).model.t5)
 
 
-def test_an_archive_is_unpacked_once(tiny_archive):
-    assert open_source(tiny_archive).folder == open_source(str(tiny_archive)).folder
-
-
 @pytest.mark.classic
 def test_format_1_still_opens():
     expected = json.loads((FORMAT_1 / "expected.json").read_text(encoding="utf-8"))
@@ -106,14 +101,14 @@ def test_format_1_still_opens():
 
 
 def set_newer_format(folder):
-    (folder / MANIFEST).write_text(json.dumps({"format_version": 2, "layout": "unknown"}))
+    (folder / MANIFEST).write_text(json.dumps({"format_version": 3, "layout": "unknown"}))
 
 
-@pytest.mark.parametrize("load", [assemble, load_archive])
+@pytest.mark.parametrize("load", [assemble, open_model])
 @pytest.mark.parametrize(
     "edit, message",
     [
-        (set_newer_format, "archive format 2.*up to 1. Upgrade"),
+        (set_newer_format, "archive format 3.*up to 2. Upgrade"),
         (lambda folder: (folder / MANIFEST).write_text("{}"), "damaged"),
         (lambda folder: (folder / MANIFEST).unlink(), "t5heads.json is missing"),
         (lambda folder: shutil.rmtree((folder / MANIFEST).parent), ".t5heads is missing"),
@@ -140,13 +135,13 @@ def test_a_broken_archive_is_named(tiny_archive, tmp_path, edit, message, load):
 def test_a_damaged_archive_is_named(tiny_archive, tmp_path, damage):
     (tmp_path / "model.tar.gz").write_bytes(damage(tiny_archive.read_bytes()))
     with pytest.raises(InputError, match="model.tar.gz is not a model archive.*damaged"):
-        open_source(tmp_path / "model.tar.gz")
+        read_checkpoint(tmp_path / "model.tar.gz")
 
 
 def test_an_archive_of_another_model_is_named(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model": {"type": "crf_tagger"}}))
     with pytest.raises(InputError, match="'crf_tagger', not a T5"):
-        open_source(tmp_path)
+        read_checkpoint(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["parent", "absolute", "symbolic link", "hard link"])
@@ -160,5 +155,5 @@ def test_nothing_is_unpacked_outside_the_folder(tmp_path, monkeypatch, kind):
     with tarfile.open(tmp_path / "model.tar.gz", "w:gz") as archive:
         archive.addfile(member, io.BytesIO())
     with pytest.raises(InputError, match="unsafe"):
-        open_source(tmp_path / "model.tar.gz")
+        read_checkpoint(tmp_path / "model.tar.gz")
     assert not outside.exists()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from allennlp_t5heads.checkpoints.assembly import assemble
+from allennlp_t5heads.assembly import assemble
 from allennlp_t5heads.errors import InputError
 from support.checkpoint_edits import copy_checkpoint, stored_tensors
 

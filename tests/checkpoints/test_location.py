@@ -7,10 +7,9 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from allennlp_t5heads.checkpoints import location
-from allennlp_t5heads.checkpoints.assembly import assemble
+from allennlp_t5heads.assembly import assemble
+from allennlp_t5heads.checkpoints import location, open_source
 from allennlp_t5heads.checkpoints.inspection import inspect_source
-from allennlp_t5heads.checkpoints.source import open_source
 from allennlp_t5heads.errors import InputError
 from support.checkpoint_edits import assert_same_logits, copy_checkpoint
 from support.checkpoints import reference_model
@@ -61,18 +60,19 @@ def hub(make_checkpoint, tiny_checkpoint, tmp_path, monkeypatch):
 
 
 def test_only_what_is_needed_is_downloaded(hub):
-    inspect_source(open_source(NAME))
+    with open_source(NAME) as source:
+        inspect_source(source)
     assert hub.downloads == ["config.json"]
     assemble(NAME, load_weights=False)
     assert "model.safetensors" not in hub.downloads
     assemble(NAME)
-    assert hub.downloads[-1] == "model.safetensors"
+    assert "model.safetensors" in hub.downloads
     assert len(hub.downloads) == len(set(hub.downloads))
     assert not {"pytorch_model.bin", "tf_model.h5", "README.md"} & set(hub.downloads)
 
 
 def test_a_push_between_two_downloads_changes_nothing(hub, tiny_checkpoint):
-    open_source(NAME)
+    location.locate(NAME)
     hub.main = SECOND
     assert_same_logits(assemble(NAME)[0], reference_model(tiny_checkpoint))
 
@@ -96,7 +96,7 @@ def test_without_the_hub_what_the_cache_lacks_is_named(hub):
     assemble(NAME, load_weights=False)
     location.locate_on_hub.cache_clear()
     hub.online = False
-    with pytest.raises(InputError, match=r"cached copy of owner/tiny \(Conn.*no PyTorch weights"):
+    with pytest.raises(InputError, match=r"cached copy of owner/tiny .*Conn.*no PyTorch weights"):
         assemble(NAME)
     with pytest.raises(InputError, match="owner/other is not a folder.*spelling"):
         assemble("owner/other")

@@ -8,7 +8,7 @@ from allennlp.data import Vocabulary
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import LocalEntryNotFoundError
 
-from allennlp_t5heads.checkpoints.transformers_format import their_name
+from allennlp_t5heads.checkpoints.weight_names import their_name
 from allennlp_t5heads.model import T5HeadsModel
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.t5_module import T5HeadsModule

@@ -12,8 +12,8 @@ from allennlp.models import Model, load_archive
 from allennlp.predictors import Predictor
 from allennlp_models.generation.models.t5 import T5 as StockT5
 
-from allennlp_t5heads.checkpoints.assembly import assemble
-from allennlp_t5heads.checkpoints.source import open_source
+from allennlp_t5heads.assembly import assemble
+from allennlp_t5heads.checkpoints import read_checkpoint
 from allennlp_t5heads.errors import InputError
 from support.checkpoint_edits import (
     assert_same_logits,
@@ -125,4 +125,4 @@ def test_a_lost_base_checkpoint_is_named(tmp_path):
     config = {"model": {"type": "t5", "model_name": "./gone"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="stock t5.*base checkpoint.*gone' does not exist"):
-        open_source(tmp_path)
+        read_checkpoint(tmp_path)

@@ -5,14 +5,13 @@ import pytest
 import torch
 from matplotlib import image
 
-from allennlp_t5heads import T5HeadsModule, T5HeadsPredictor
+from allennlp_t5heads import T5HeadsPredictor
 from allennlp_t5heads.analysis.attention_page import attention_page
 from allennlp_t5heads.analysis.diversity import head_diversity
 from allennlp_t5heads.analysis.exposure import exposure_bias
-from allennlp_t5heads.checkpoints.archive import config_for, write_archive
-from allennlp_t5heads.checkpoints.source import open_source
-from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
+from allennlp_t5heads.checkpoints import write_archive
 from support.analysed_models import attentive_reference, pretrained, reference_weights
+from support.checkpoint_edits import random_checkpoint
 from support.texts import PAIRS
 
 SOURCE, TARGET = PAIRS[1]
@@ -86,10 +85,8 @@ def test_the_table_of_an_archive_shows_the_json_figures(verb, tiny_archive, pair
 
 
 def test_heads_shows_a_dash_where_there_is_no_softmax(verb, tiny_checkpoint, pairs_file, tmp_path):
-    source = open_source(tiny_checkpoint)
-    module = T5HeadsModule.from_geometry(source.geometry.replace(encoder_attention="fnet"))
     archive = tmp_path / "fnet.tar.gz"
-    write_archive(archive, config_for(source), module, TextTokenizer.load(tiny_checkpoint))
+    write_archive(random_checkpoint(tiny_checkpoint, encoder_attention="fnet"), archive)
     rows = map(str.split, verb("heads", archive, pairs_file).stdout.splitlines())
     has_score = {row[0]: row[3] != "-" for row in rows if row[1:2] == ["all"]}
     assert has_score == {"encoder": False, "decoder": True, "cross": True, "all": False}

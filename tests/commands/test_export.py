@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 
-from allennlp_t5heads.checkpoints.assembly import assemble
-from allennlp_t5heads.checkpoints.export import export_checkpoint
+from allennlp_t5heads.assembly import assemble
+from allennlp_t5heads.checkpoints import read_checkpoint, write_folder
 from allennlp_t5heads.errors import InputError
-from support.checkpoint_edits import assert_same_logits, copy_checkpoint
+from support.checkpoint_edits import assert_same_logits, copy_checkpoint, random_checkpoint
 from support.checkpoints import FAMILIES
 from support.texts import SENTENCES
 
@@ -23,8 +23,9 @@ def assert_loads_as(module, folder, **options):
 @pytest.mark.classic
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_returns_to_transformers(make_checkpoint, tmp_path, family):
-    module, tokenizer = assemble(make_checkpoint(family))
-    export_checkpoint(module, tokenizer, tmp_path / "export")
+    checkpoint = read_checkpoint(make_checkpoint(family))
+    module = checkpoint.build()
+    write_folder(checkpoint, tmp_path / "export")
     assert_loads_as(module, tmp_path / "export")
     assert assemble(tmp_path / "export")[0].geometry == module.geometry
 
@@ -34,8 +35,9 @@ def test_every_family_returns_to_transformers(make_checkpoint, tmp_path, family)
 @pytest.mark.parametrize("scaled", [True, False])
 def test_any_tying_and_scaling_in_both_files(tiny_checkpoint, tmp_path, tied, scaled):
     keys = {"tie_word_embeddings": tied, "scale_output": scaled, "activation": "gelu"}
-    module, tokenizer = assemble(tiny_checkpoint, keys, load_weights=False)
-    export_checkpoint(module, tokenizer, tmp_path / "export")
+    checkpoint = random_checkpoint(tiny_checkpoint, **keys)
+    module = checkpoint.build()
+    write_folder(checkpoint, tmp_path / "export")
     assert_loads_as(module, tmp_path / "export")
     (tmp_path / "export" / "model.safetensors").unlink()
     assert_loads_as(module, tmp_path / "export")
@@ -54,13 +56,13 @@ def test_any_tying_and_scaling_in_both_files(tiny_checkpoint, tmp_path, tied, sc
         ({"norm": "layer"}, "norm is 'layer'"),
         ({"norm_position": "post"}, "norm_position is 'post'"),
         ({"bias": True}, "bias is True"),
-        ({"scale_energies": True}, "scale_energies is True"),
+        ({"encoder_attention": {"relative_attention_max_distance": 20}}, "has its own relative"),
         ({"scale_embeddings": True}, "scale_embeddings is True"),
     ],
 )
 def test_what_transformers_cannot_express_is_refused(tiny_checkpoint, tmp_path, keys, reason):
     with pytest.raises(InputError, match=f"cannot express.*{reason}"):
-        export_checkpoint(*assemble(tiny_checkpoint, keys, load_weights=False), tmp_path / "export")
+        write_folder(random_checkpoint(tiny_checkpoint, **keys), tmp_path / "export")
     assert list(tmp_path.iterdir()) == []
 
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from allennlp_t5heads.checkpoints import open_source
 from allennlp_t5heads.checkpoints.inspection import inspect_source
-from allennlp_t5heads.checkpoints.source import open_source
 from support.checkpoint_edits import copy_checkpoint
 from support.checkpoints import FAMILIES, reference_model
 
@@ -20,7 +20,8 @@ T5_11B = {"vocab_size": 32128, "d_model": 1024, "d_kv": 128, "num_heads": 128, "
 
 
 def inspect(model):
-    return inspect_source(open_source(model, with_weights=False))
+    with open_source(model, with_weights=False) as source:
+        return inspect_source(source)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -68,4 +69,5 @@ def test_stock_allennlp_loads_an_original_t5(make_checkpoint, tmp_path):
 def test_an_archives_weights_are_not_unpacked(tiny_archive, tiny_checkpoint, run_allennlp):
     report = json.loads(run_allennlp("t5heads", "inspect", tiny_archive, "--json").stdout)
     assert report["parameters"] == inspect(tiny_checkpoint)["parameters"]
-    assert not (open_source(tiny_archive, with_weights=False).folder / "weights.th").exists()
+    with open_source(tiny_archive, with_weights=False) as source:
+        assert not source.location.has("weights.th")

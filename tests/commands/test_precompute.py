@@ -4,11 +4,10 @@ import pytest
 import torch
 from allennlp.models import load_archive
 
-from allennlp_t5heads.checkpoints.archive import config_for, write_archive
-from allennlp_t5heads.checkpoints.assembly import assemble
-from allennlp_t5heads.checkpoints.source import open_source
+from allennlp_t5heads.assembly import assemble
+from allennlp_t5heads.checkpoints import write_archive
 from allennlp_t5heads.errors import InputError
-from support.checkpoint_edits import our_logits, padded_batch
+from support.checkpoint_edits import our_logits, padded_batch, random_checkpoint
 
 LAYERS, WIDTH, HEADS, INNER = 4, 32, 3, 24
 
@@ -16,11 +15,10 @@ LAYERS, WIDTH, HEADS, INNER = 4, 32, 3, 24
 def archive_with(variant, positions, checkpoint, path):
     block = {"type": variant}
     keys = {"encoder_attention": block, "decoder_attention": block, "max_positions": positions}
-    config = config_for(open_source(checkpoint))
-    config["model"].update(module=keys, load_weights=False, beam_search={"max_steps": positions})
-    module, tokenizer = assemble(checkpoint, keys, load_weights=False)
-    write_archive(path, config, module, tokenizer)
-    return module
+    checkpoint = random_checkpoint(checkpoint, **keys)
+    checkpoint.config["model"].update(module=keys, load_weights=False)
+    write_archive(checkpoint, path)
+    return checkpoint.build()
 
 
 @pytest.mark.classic
@@ -38,7 +36,7 @@ def test_the_same_logits_from_an_archive_that_reloads(
     if variant == "aposnet":
         assert report["parameters_saved"] == LAYERS * (2 * WIDTH * INNER - HEADS * 6**2)
 
-    again = run_allennlp("t5heads", "precompute", after, after, "--force", "--json")
+    again = run_allennlp("t5heads", "precompute", after, tmp_path / "again.tar.gz", "--json")
     assert json.loads(again.stdout)["parameters_saved"] == 0
     with pytest.raises(InputError, match="precomputed model.*Train the archive"):
         assemble(after, serialization_dir=tmp_path / "run")

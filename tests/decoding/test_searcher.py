@@ -6,7 +6,7 @@ from allennlp.data import Vocabulary
 from allennlp.nn.beam_search import BeamSearch
 
 from allennlp_t5heads import T5HeadsModule
-from allennlp_t5heads.checkpoints.assembly import assemble
+from allennlp_t5heads.assembly import assemble
 from allennlp_t5heads.compat import kernels
 from allennlp_t5heads.decoding.beams import Hypothesis
 from allennlp_t5heads.decoding.searcher import Searcher, padded

@@ -6,7 +6,15 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
+from allennlp_t5heads.assembly import assemble
+from allennlp_t5heads.checkpoints import read_checkpoint
+
 DELETE = object()
+
+
+def random_checkpoint(base, **module):
+    """A `Checkpoint` of random weights, with the tokenizer and other sizes of `base`."""
+    return read_checkpoint(base).with_module(assemble(base, module, load_weights=False)[0])
 
 
 def stored_tensors(folder):

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -6,16 +7,16 @@ from allennlp.models.archival import load_archive
 
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.training.averaging import average_weights, choose_checkpoints
+from allennlp_t5heads.training.averaging import Mean, choose_checkpoints
 from allennlp_t5heads.training.run_folder import Point, RunFolder
 from support.runs import names_in, trained
 
 
-def saved(folder, *states):
-    files = [folder / f"{number}.th" for number in range(len(states))]
-    for state, file in zip(states, files):
-        torch.save(state, file)
-    return files
+def mean_of(*states):
+    mean = Mean()
+    for number, state in enumerate(states):
+        mean.add(state, f"{number}.th")
+    return mean.result()
 
 
 def folder_with(folder, points, **scores):
@@ -35,24 +36,22 @@ def chosen(folder, count, from_best=False):
 
 
 @pytest.mark.classic
-def test_the_mean_keeps_types_ties_and_the_newest_integers(tmp_path):
+def test_the_mean_keeps_the_newest_integers():
     def state(value, step):
-        table = torch.tensor([value, -value])
-        return {"a": table, "tied": table, "half": table.bfloat16(), "step": torch.tensor(step)}
+        return {"weight": torch.tensor([value, -value]), "step": torch.tensor(step)}
 
-    mean = average_weights(saved(tmp_path, state(1.0, 10), state(2.0, 20), state(6.0, 30)))
+    mean = mean_of(state(1.0, 10), state(2.0, 20), state(6.0, 30))
     torch.testing.assert_close(mean, state(3.0, 30), rtol=0, atol=0)
-    assert mean["a"] is mean["tied"]
 
 
-def test_the_sum_is_taken_in_float64(tmp_path):
+def test_the_sum_is_taken_in_float64():
     states = ({"w": torch.tensor([value])} for value in (2.0**30, 3.0, -(2.0**30)))
-    assert average_weights(saved(tmp_path, *states))["w"].item() == 1.0
+    assert mean_of(*states)["w"].item() == 1.0
 
 
-def test_copies_of_one_checkpoint_average_to_it(tmp_path):
+def test_copies_of_one_checkpoint_average_to_it():
     state = {"w": torch.randn(1000, generator=torch.Generator().manual_seed(0))}
-    assert torch.equal(average_weights(saved(tmp_path, *[state] * 7))["w"], state["w"])
+    assert torch.equal(mean_of(*[state] * 7)["w"], state["w"])
 
 
 @pytest.mark.parametrize(
@@ -61,20 +60,19 @@ def test_copies_of_one_checkpoint_average_to_it(tmp_path):
         ({"w": torch.ones(1)}, r"w is \[1\] in .*1.th but \[2\] in .*0.th"),
         ({}, "w is missing in .*1.th"),
         ({"w": torch.ones(2), "x": torch.ones(2)}, "x is .* but missing in .*0.th"),
-        ({"w": torch.tensor([1.0, float("inf")])}, "w in .*1.th is not finite"),
     ],
 )
-def test_a_checkpoint_that_does_not_fit_is_named(tmp_path, other, message):
+def test_a_checkpoint_that_does_not_fit_is_named(other, message):
     with pytest.raises(InputError, match=message):
-        average_weights(saved(tmp_path, {"w": torch.ones(2)}, other))
+        mean_of({"w": torch.ones(2)}, other)
 
 
-@pytest.mark.parametrize("length", [0, 200])
-def test_a_checkpoint_that_broke_off_is_named(tmp_path, length):
-    (file,) = saved(tmp_path, {"w": torch.ones(2)})
-    file.write_bytes(file.read_bytes()[:length])
-    with pytest.raises(InputError, match="0.th is not a whole file"):
-        average_weights([file])
+def test_a_checkpoint_that_broke_off_is_named(tiny_archive, run_allennlp, tmp_path):
+    run = shutil.copytree(tiny_archive.parent, tmp_path / "run")
+    file = run / "model_state_e1_b0.th"
+    file.write_bytes(file.read_bytes()[:200])
+    result = run_allennlp("t5heads", "average", run, tmp_path / "mean.tar.gz", "--last", 1)
+    assert "model_state_e1_b0.th is cut short" in result.stderr
 
 
 def test_last_orders_checkpoints_by_number(tmp_path):

@@ -1,7 +1,6 @@
 """What `predict` and `evaluate` share: opening the model, and writing an output."""
 
 import argparse
-import os
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,9 +8,9 @@ from typing import Any, ContextManager, List
 
 from allennlp.common import logging as common_logging
 from allennlp.common.checks import check_for_gpu
-from allennlp.models.archival import Archive, load_archive
+from allennlp.models.archival import Archive
 
-from allennlp_t5heads.checkpoints.unpacking import unpack_archive
+from allennlp_t5heads import checkpoints
 from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.commands.ownership import is_our_model
 from allennlp_t5heads.errors import InputError
@@ -27,8 +26,7 @@ def open_model(args: argparse.Namespace) -> Archive:
     name = args.archive_file
     if is_our_model(name):
         terminal.make_readable()
-        name = unpack_archive(Path(name)) if os.path.isfile(name) else name
-    return load_archive(name, args.cuda_device, args.overrides, args.weights_file)
+    return checkpoints.open_model(name, args.cuda_device, args.overrides, args.weights_file)
 
 
 def files_read(args: argparse.Namespace, archive: Archive, data_paths: List[Any]) -> Reads:
