@@ -12,6 +12,7 @@ from allennlp_t5heads.checkpoints import open_source
 from allennlp_t5heads.checkpoints.bundle import has_bundle, write_bundle
 from allennlp_t5heads.checkpoints.overrides import override, refuse_change, without_precomputation
 from allennlp_t5heads.checkpoints.source import Source
+from allennlp_t5heads.checkpoints.vocabulary import with_vocab_size
 from allennlp_t5heads.compat.serialization import release_file_pages
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
@@ -90,16 +91,15 @@ def _trained_module(
     module_class = find_module_class(module_type)
     refuse_change("type", module_type, source.module_type, source.name)
     size = source.geometry.replace(**changes).vocab_size  # finds a misspelt key before a download
-    grows = size >= len(source.tokenizer) > source.geometry.vocab_size
-    if grows:
+    tokens, rows = len(source.tokenizer), source.geometry.vocab_size
+    fits_tokenizer = size != rows and (size == tokens or size > tokens > rows)
+    if fits_tokenizer:
         del changes["vocab_size"]
     checkpoint = source.read(weights_path, overridden=changes)
+    if fits_tokenizer:
+        checkpoint = with_vocab_size(checkpoint, size)
     geometry = override(checkpoint.geometry, changes, source.name)
     t5 = checkpoint.replace(geometry=geometry).build(module_class)
-    if grows:
-        t5.resize_token_embeddings(size)
-        for weight in (t5.token_embeddings.weight.data, t5.lm_head.weight.data):
-            weight[geometry.vocab_size :] = weight[: geometry.vocab_size].mean(0)
     t5.generation_config = dict(checkpoint.generation)
     return t5
 

@@ -9,12 +9,13 @@ from allennlp_t5heads.data.lines import DEFAULT_ENCODING
 from allennlp_t5heads.data.texts import read_texts
 
 
-def add_texts(parser: argparse.ArgumentParser) -> None:
+def add_texts(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
         "--data",
         nargs="+",
         action="extend",
-        required=True,
+        required=required,
+        default=[],
         metavar="FILE",
         help="tables, JSON or plain text; every cell, value or line counts, sources and targets",
     )

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with new_folder(args.folder, args.force) as folder:
+    with new_folder(args.folder, args.force, reads=args.data) as folder:
         tokenizer = train_tokenizer(text_options.all_texts(args), args.size)
         tokenizer.save(folder)
     text = f"Wrote a tokenizer of {len(tokenizer):,} tokens to {args.folder}."

@@ -4,17 +4,16 @@ The texts tokenize as before, and single characters are kept so that new words c
 """
 
 import argparse
-from dataclasses import asdict
 
-from allennlp_t5heads.checkpoints.trim import TrimReport, trim_checkpoint
-from allennlp_t5heads.commands import options, text_options
+from allennlp_t5heads.checkpoints import read_checkpoint
+from allennlp_t5heads.checkpoints.vocabulary import trim
+from allennlp_t5heads.commands import options, text_options, vocabulary_options
 
-_BYTES_PER_PARAMETER = 4
+_MEGABYTES_PER_PARAMETER = 4e-6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
-    parser.add_argument("folder", metavar="FOLDER", help="where to write the smaller checkpoint")
+    vocabulary_options.add_model_and_output(parser)
     text_options.add_texts(parser)
     parser.add_argument(
         "--prefix", help="the source_prefix that you will use (default: an archive's own)"
@@ -25,35 +24,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="all",
         help="keep all single characters (default), or only symbols and the data's own scripts",
     )
-    options.add_force(parser)
-    options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    report = trim_checkpoint(
-        args.model,
-        args.folder,
-        text_options.all_texts(args),
-        prefix=args.prefix,
-        all_scripts=args.characters == "all",
-        force=args.force,
-    )
-    options.print_report(args, asdict(report), _describe(report, args.folder))
-
-
-def _describe(report: TrimReport, folder: str) -> str:
-    before, after = report.parameters_before, report.parameters_after
-    megabytes = [count * _BYTES_PER_PARAMETER / 1e6 for count in (before, after)]
+    whole = read_checkpoint(args.model)
+    if args.prefix is not None:
+        whole = whole.with_prefix(args.prefix)
+    trimmed, used = trim(whole, text_options.all_texts(args), args.characters == "all")
+    before, after = whole.num_parameters, trimmed.num_parameters
+    report = {
+        "vocab_size_before": whole.geometry.vocab_size,
+        "vocab_size_after": trimmed.geometry.vocab_size,
+        "tokens_in_texts": used,
+        "parameters_before": before,
+        "parameters_after": after,
+        "source_prefix": trimmed.prefix,
+    }
     lines = [
-        f"Wrote {folder}.",
-        f"vocabulary  {report.vocab_size_before:,} -> {report.vocab_size_after:,} tokens, "
-        f"of which the texts use {report.tokens_in_texts:,}",
+        vocabulary_options.write(trimmed, args),
+        f"vocabulary  {whole.geometry.vocab_size:,} -> {trimmed.geometry.vocab_size:,} tokens, "
+        f"of which the texts use {used:,}",
         f"parameters  {before:,} -> {after:,} ({1 - after / before:.0%} fewer)",
-        f"weights     {megabytes[0]:,.1f} MB -> {megabytes[1]:,.1f} MB in float32",
+        f"weights     {before * _MEGABYTES_PER_PARAMETER:,.1f} MB -> "
+        f"{after * _MEGABYTES_PER_PARAMETER:,.1f} MB in float32",
     ]
-    if report.source_prefix:
-        lines.append(
-            f"The folder stores no prefix: pass {report.source_prefix!r} as source_prefix or "
-            "--prefix when you use it."
-        )
-    return "\n".join(lines)
+    options.print_report(args, report, "\n".join(lines))

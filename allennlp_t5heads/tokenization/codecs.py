@@ -1,137 +1,140 @@
-"""The two ways between text and ids: subwords, and ByT5's bytes."""
+"""The three ways between text and ids: `sentencepiece`, `tokenizers`, and ByT5's bytes.
+
+A codec encodes texts, decodes tokens, and spells a token as the bytes that it adds to a text.
+"""
 
 import json
 import re
 from itertools import groupby
-from typing import Iterator, List, Sequence
+from typing import Callable, Iterable, List, Sequence, Union
 
+import sentencepiece
 import tokenizers
 
-from allennlp_t5heads.compat.tokenizers import encode_ids, portable
+from allennlp_t5heads.compat.tokenizers import (
+    BYTE_LETTERS,
+    Json,
+    encode_ids,
+    plain_decoder,
+    runnable,
+)
 from allennlp_t5heads.tokenization.spec import (
     BYTE_PIECES,
-    METASPACE,
     SPACE,
-    AddedToken,
-    Json,
     TokenizerSpec,
+    is_format_1,
+    steps_of,
 )
 
-_BYTE_OF_PIECE = {piece: byte for byte, piece in enumerate(BYTE_PIECES)}
+_BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in enumerate(BYTE_LETTERS)}
+_VERBATIM = "\uffff\ufdd0"  # two non-characters, which begin no piece and no real text
 
 
-class SubwordCodec:
-    """Subwords by the `tokenizers` library. Byte fallback is done here, as 0.12 lacks it."""
-
-    def __init__(self, pipeline: Json, added: List[AddedToken], tokens: List[str]):
-        self._tokens = tokens
-        self._backend = _build_backend(pipeline, added)
-        model = pipeline["model"]
-        self._unk_id = model.get("unk_id")
-        byte_ids = map(self._backend.token_to_id, BYTE_PIECES)
-        self._byte_ids = [index for index in byte_ids if index is not None]
-        self._falls_back = bool(model.get("byte_fallback")) and len(self._byte_ids) == 256
+class SentencePieceCodec:
+    def __init__(self, spec: TokenizerSpec):
+        self._backend = sentencepiece.SentencePieceProcessor(model_proto=spec.model)
+        self._encode = _with_added_tokens(spec, self._backend.encode)
+        self._eos_id = spec.ids[spec.eos_token]
+        # The library hides control pieces, but copies out any piece that it does not know.
+        self._verbatim = {token.content: _VERBATIM + token.content for token in spec.added}
 
     def encode(self, texts: Sequence[str]) -> List[List[int]]:
-        rows = encode_ids(self._backend, texts)
-        if not self._falls_back:
-            return rows
-        return [
-            list(self._encode_with_bytes(text)) if self._unk_id in row else row
-            for text, row in zip(texts, rows)
-        ]
+        return [[*self._encode(text), self._eos_id] for text in texts]
 
-    def decode(self, ids: List[int]) -> str:
-        pieces = [self._tokens[index] for index in ids]
-        if self._falls_back:
-            pieces = list(_join_bytes(pieces))
+    def decode(self, tokens: List[str]) -> str:
+        pieces = [self._verbatim.get(token, token) for token in tokens]
+        return self._backend.decode_pieces(pieces).replace(_VERBATIM, "")
+
+    def spell(self, token: str) -> bytes:
+        return BYTE_PIECES.get(token) or token.replace(SPACE, " ").encode()
+
+
+class TokenizersCodec:
+    def __init__(self, spec: TokenizerSpec, stages: Json):
+        description = runnable({**stages, "added_tokens": spec.added_entries()})
+        description["decoder"] = plain_decoder(stages["decoder"])
+        self._backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+        model = description["model"]
+        if is_format_1(stages) and model["type"] == "Unigram":
+            # These were trained on exact scores, which the library's JSON parser rounds.
+            exact = [(piece, score) for piece, score in model["vocab"]]
+            falls_back = [True] if model.get("byte_fallback") else []
+            self._backend.model = tokenizers.models.Unigram(exact, model["unk_id"], *falls_back)
+        self._is_byte_level = any(
+            step["type"] == "ByteLevel" for step in steps_of(stages["decoder"])
+        )
+        self._added = {token.content for token in spec.added}
+
+    def encode(self, texts: Sequence[str]) -> List[List[int]]:
+        return encode_ids(self._backend, texts)
+
+    def decode(self, tokens: List[str]) -> str:
+        if self._is_byte_level:
+            return _text_of(map(self.spell, tokens))
+        pieces: List[str] = []
+        for are_bytes, group in groupby(tokens, BYTE_PIECES.__contains__):
+            run = list(group)
+            pieces += [_text_of(map(self.spell, run))] if are_bytes else run
         decoder = self._backend.decoder
         return " ".join(pieces) if decoder is None else decoder.decode(pieces)
 
-    def label(self, index: int) -> str:
-        return self._tokens[index]
-
-    def _encode_with_bytes(self, text: str) -> Iterator[int]:
-        encoding = self._backend.encode(text)
-        # A unigram model reports the characters that an unknown token stands for.
-        for index, characters in zip(encoding.ids, encoding.tokens):
-            if index == self._unk_id and characters != self._tokens[index]:
-                yield from (self._byte_ids[byte] for byte in characters.encode())
-            else:
-                yield index
-
-
-def _build_backend(pipeline: Json, added: List[AddedToken]) -> tokenizers.Tokenizer:
-    description = dict(pipeline)
-    decoder = pipeline["decoder"] or {}
-    if decoder.get("type") == "Sequence" and SPACE in json.dumps(decoder, ensure_ascii=False):
-        description["decoder"] = METASPACE  # its other steps undo byte fallback, as `decode` does
-    model = pipeline["model"]
-    is_unigram = model.get("type") == "Unigram"
-    if is_unigram:
-        description["model"] = {"unk_id": 0, "vocab": [["placeholder", 0.0]]}
-    backend = tokenizers.Tokenizer.from_str(json.dumps(portable(description)))
-    if is_unigram:
-        # The library's JSON parser is slower, and rounds scores so that ties break another way.
-        scored = [(piece, score) for piece, score in model["vocab"]]
-        backend.model = tokenizers.models.Unigram(scored, model["unk_id"])
-    flags = ("single_word", "lstrip", "rstrip", "normalized")
-    # All are added as special, or 0.12 skips those in the model. We choose what decoding hides.
-    backend.add_special_tokens(
-        [tokenizers.AddedToken(t.content, **{f: getattr(t, f) for f in flags}) for t in added]
-    )
-    return backend
-
-
-def _join_bytes(pieces: List[str]) -> Iterator[str]:
-    for are_bytes, run in groupby(pieces, _BYTE_OF_PIECE.__contains__):
-        if not are_bytes:
-            yield from run
-            continue
-        raw = bytes(_BYTE_OF_PIECE[piece] for piece in run)
-        try:
-            yield raw.decode()
-        except UnicodeDecodeError:
-            yield "\N{REPLACEMENT CHARACTER}" * len(raw)
+    def spell(self, token: str) -> bytes:
+        if not self._is_byte_level:
+            return BYTE_PIECES.get(token) or self.decode(["a", token])[1:].encode()
+        if token in self._added:
+            return token.encode()
+        return b"".join(_BYTE_OF_LETTER.get(letter) or letter.encode() for letter in token)
 
 
 class ByteCodec:
-    """ByT5: a token for each UTF-8 byte, after three special ones."""
-
-    _FIRST_BYTE_ID = 3
-
-    def __init__(self, spec: TokenizerSpec, tokens: List[str]):
-        self._eos_id = tokens.index(spec.eos_token)
-        self._bytes = [
-            bytes([_BYTE_OF_PIECE[token]]) if token in _BYTE_OF_PIECE else token.encode()
-            for token in tokens
-        ]
-        self._added = {token.content: token for token in spec.added}
-        longest_first = sorted(self._added, key=len, reverse=True)
-        self._splitter = re.compile("({})".format("|".join(map(re.escape, longest_first))))
+    def __init__(self, spec: TokenizerSpec):
+        first = spec.ids["<0x00>"]
+        self._encode = _with_added_tokens(spec, lambda text: [first + b for b in text.encode()])
+        self._end = [spec.ids[spec.eos_token]]
 
     def encode(self, texts: Sequence[str]) -> List[List[int]]:
-        return [self._encode(text) for text in texts]
+        return [
+            ids if ids[-1:] == self._end else ids + self._end for ids in map(self._encode, texts)
+        ]
 
-    def decode(self, ids: List[int]) -> str:
-        return b"".join(self._bytes[index] for index in ids).decode(errors="ignore")
+    def decode(self, tokens: List[str]) -> str:
+        return b"".join(map(self.spell, tokens)).decode(errors="ignore")
 
-    def label(self, index: int) -> str:
-        raw = self._bytes[index]
-        if len(raw) == 1 and not 32 <= raw[0] < 127:
-            return BYTE_PIECES[raw[0]]
-        return raw.decode().replace(" ", SPACE)
+    def spell(self, token: str) -> bytes:
+        return BYTE_PIECES.get(token) or token.encode()
 
-    def _encode(self, text: str) -> List[int]:
-        parts = self._splitter.split(text)  # plain text at even places, added tokens at odd ones
-        ids: List[int] = []
-        for place, part in enumerate(parts):
-            if place % 2:
-                ids.append(self._added[part].id)
-                continue
-            if place > 0 and self._added[parts[place - 1]].rstrip:
-                part = part.lstrip()
-            if place + 1 < len(parts) and self._added[parts[place + 1]].lstrip:
-                part = part.rstrip()
-            ids += [byte + self._FIRST_BYTE_ID for byte in part.encode()]
-        return ids if ids[-1:] == [self._eos_id] else [*ids, self._eos_id]
+
+def codec_for(spec: TokenizerSpec) -> Union[SentencePieceCodec, TokenizersCodec, ByteCodec]:
+    if isinstance(spec.model, dict):
+        return TokenizersCodec(spec, spec.model)
+    return SentencePieceCodec(spec) if spec.model else ByteCodec(spec)
+
+
+def _text_of(parts: Iterable[bytes]) -> str:
+    return b"".join(parts).decode(errors="replace")
+
+
+def _with_added_tokens(
+    spec: TokenizerSpec, encode_plain: Callable[[str], List[int]]
+) -> Callable[[str], List[int]]:
+    """An encoder that finds the added tokens, and gives what lies between to `encode_plain`."""
+    added = {token.content: token for token in spec.added}
+    patterns = [
+        (r"(?<!\w){}(?!\w)" if added[name].single_word else "{}").format(re.escape(name))
+        for name in sorted(added, key=len, reverse=True)
+    ]
+    splitter = re.compile(f"({'|'.join(patterns)})")
+
+    def encode(text: str) -> List[int]:
+        parts = splitter.split(text)  # plain text at even places, added tokens at odd ones
+        for place in range(1, len(parts), 2):
+            if added[parts[place]].lstrip:
+                parts[place - 1] = parts[place - 1].rstrip()
+            if added[parts[place]].rstrip:
+                parts[place + 1] = parts[place + 1].lstrip()
+        ids = encode_plain(parts[0])
+        for name, plain in zip(parts[1::2], parts[2::2]):
+            ids += [spec.ids[name], *encode_plain(plain)]
+        return ids
+
+    return encode

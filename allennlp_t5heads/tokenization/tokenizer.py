@@ -2,24 +2,18 @@
 
 import hashlib
 import shlex
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Iterable, List, Sequence, Tuple, Union
 
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.tokenization.codecs import ByteCodec, SubwordCodec
-from allennlp_t5heads.tokenization.files import TOKENIZER_FILES, read_spec
-from allennlp_t5heads.tokenization.spec import BYTE_PIECES, SENTINEL, TokenizerSpec
+from allennlp_t5heads.tokenization.codecs import codec_for
+from allennlp_t5heads.tokenization.files import TOKENIZER_FILES, read_spec, write_spec
+from allennlp_t5heads.tokenization.spec import SENTINEL, SPACE, TokenizerSpec
 
 # What loses its spaces when a checkpoint sets `clean_up_tokenization_spaces`, as t5-small does.
 _SPACED_FORMS = [f" {form}" for form in (*".?!,", "' ", "n't", "'m", "'s", "'ve", "'re")]
-
-
-def add_tokens_remedy(model_name: str, characters: str, paths: Sequence[str] = ()) -> str:
-    """Advice for unknown characters: those in the files at `paths`, or else just these."""
-    what = ["--data", *paths] if paths else ["--tokens", *characters]
-    command = shlex.join(["allennlp", "t5heads", "add-tokens", model_name, "extended", *what])
-    return f"To give them tokens, run `{command}` and train from that folder."
 
 
 class TextTokenizer:
@@ -27,23 +21,32 @@ class TextTokenizer:
 
     def __init__(self, spec: TokenizerSpec):
         self.spec = spec
-        tokens = spec.tokens()
-        self._size = len(tokens)
-        self._codec: Union[ByteCodec, SubwordCodec] = (
-            ByteCodec(spec, tokens)
-            if spec.pipeline is None
-            else SubwordCodec(spec.pipeline, spec.added, tokens)
-        )
-        ids = {token.content: token.id for token in spec.added}
-        self.pad_id = ids[spec.pad_token]
-        self.eos_id = ids[spec.eos_token]
-        self.unk_id = None if spec.unk_token is None else ids[spec.unk_token]
-        numbered = {int(m[1]): i for i, m in enumerate(map(SENTINEL.fullmatch, tokens)) if m}
-        self.sentinels = [numbered[number] for number in sorted(numbered)]
-        self.sentinel_ids = frozenset(self.sentinels)
-        self.start_ids = self.encode([""])[0][:-1]
-        self._hidden_ids = self.sentinel_ids | {token.id for token in spec.added if token.special}
-        self.fingerprint = hashlib.sha256("\0".join(tokens).encode()).hexdigest()[:16]
+        self._codec = codec_for(spec)
+        self.fingerprint = hashlib.sha256("\0".join(spec.tokens).encode()).hexdigest()[:16]
+        self.pad_id = spec.ids[spec.pad_token]
+        self.eos_id = spec.ids[spec.eos_token]
+        self.unk_id = None if spec.unk_token is None else spec.ids[spec.unk_token]
+        *self.start_ids, last = self.encode([""])[0]
+        if last != self.eos_id:
+            raise InputError(f"The template in tokenizer.json must end with {spec.eos_token}.")
+
+        found = [(int(m[1]), i) for i, m in enumerate(map(SENTINEL.fullmatch, spec.tokens)) if m]
+        self.sentinel_ids = frozenset(index for _, index in found)
+        first_ids = dict(reversed(found))
+        self.sentinels = [first_ids[number] for number in sorted(first_ids)]
+        starts = [spec.ids[t.content] for t in spec.added if t.content == "<s>" and t.special]
+        self._markers = {self.pad_id, self.eos_id, self.unk_id, *self.start_ids, *starts}
+
+        # Some files drop the space before an added token. One longer than a character is taken
+        # for a word, such as <sep>, and gets that space back.
+        names = [token.content for token in spec.added if len(token.content) > 1]
+        self._spaced = {
+            name
+            for name in names
+            if spec.ids[name] not in self.sentinel_ids
+            and self.encode([f"a{name}"]) == self.encode([f"a {name}"])
+        }
+        self._space = next((name for name in (SPACE, "Ġ", "<0x20>") if name in spec.ids), "")
 
     @classmethod
     def load(cls, folder: Union[str, Path]) -> "TextTokenizer":
@@ -54,45 +57,59 @@ class TextTokenizer:
 
     def save(self, folder: Union[str, Path]) -> None:
         """Writes files that this class and transformers load, on either stack."""
-        self.spec.save(Path(folder))
+        write_spec(self.spec, Path(folder))
 
     def encode(self, texts: Sequence[str]) -> List[List[int]]:
-        """The ids of each whole text, closed by the end token."""
+        """The ids of each whole text, after `start_ids` and closed by the end token."""
         return self._codec.encode(texts)
 
     def decode(self, id_lists: Iterable[Iterable[int]], keep_sentinels: bool = False) -> List[str]:
-        """The text of each row, without special tokens or ids that only the model has."""
-        hidden = self._hidden_ids - self.sentinel_ids if keep_sentinels else self._hidden_ids
-        texts = [
-            self._codec.decode(
-                [i for i in map(int, ids) if 0 <= i < self._size and i not in hidden]
-            )
-            for ids in id_lists
-        ]
+        """The text of each row, without padding, start, end, unknown and sentinel tokens."""
+        hidden = self._markers if keep_sentinels else self._markers | self.sentinel_ids
+        texts, size = [], len(self)
+        for ids in id_lists:
+            tokens: List[str] = []
+            for name in (
+                self.spec.tokens[i] for i in map(int, ids) if 0 <= i < size and i not in hidden
+            ):
+                tokens += [self._space, name] if tokens and name in self._spaced else [name]
+            texts.append(self._codec.decode(tokens))
         if self.spec.clean_up_spaces:
             for form in _SPACED_FORMS:
                 texts = [text.replace(form, form.strip()) for text in texts]
         return texts
 
+    def token_bytes(self) -> List[bytes]:
+        """For each id, the UTF-8 bytes that it adds in the middle of a decoded text."""
+        hidden = self._markers | self.sentinel_ids
+        return [
+            b"" if index in hidden else b" " * (name in self._spaced) + self._codec.spell(name)
+            for index, name in enumerate(self.spec.tokens)
+        ]
+
     def pieces(self, ids: Iterable[int]) -> List[str]:
         """A label for each token, in which ▁ stands for a space."""
-        return [self._codec.label(i) if 0 <= i < self._size else f"<{i}>" for i in map(int, ids)]
+        return [
+            self._label(self.spec.tokens[i]) if 0 <= i < len(self) else f"<{i}>"
+            for i in map(int, ids)
+        ]
+
+    def _label(self, token: str) -> str:
+        """The token's text if it can be shown, or else its name, such as <0xC3>."""
+        text = self._codec.spell(token).decode(errors="surrogateescape")
+        return text.replace(" ", SPACE) if text and text.isprintable() else token
 
     def unrepresentable(self, text: str) -> str:
         """The characters of this text that become the unknown token, each once."""
-        if self.unk_id not in self.encode([text])[0]:
+        (ids,) = self.encode([text])
+        if self.unk_id not in ids:
             return ""
+        for token in {self.spec.tokens[index].lstrip(SPACE) for index in ids}:
+            if len(token) > 1:  # the brackets of <sep> need no token of their own
+                text = text.replace(token, "")
         characters = list(dict.fromkeys(text))
         rows = self.encode(characters)
         return "".join(character for character, row in zip(characters, rows) if self.unk_id in row)
-
-    def token_bytes(self) -> List[bytes]:
-        """For each id, the UTF-8 bytes that it adds in the middle of a decoded text."""
-        rows = [
-            bytes.fromhex(token[3:5]) if token in BYTE_PIECES else token.replace("▁", " ").encode()
-            for token in self.spec.tokens()
-        ]
-        return [b"" if index in self._hidden_ids else row for index, row in enumerate(rows)]
 
     def dropped_whitespace(self, text: str) -> str:
         """Which of newline and tab this text holds and would not get back from its ids."""
@@ -101,13 +118,20 @@ class TextTokenizer:
         return "".join(c for c in held if again.count(c) < text.count(c))
 
     def __len__(self) -> int:
-        return self._size
+        return len(self.spec.tokens)
 
     def __reduce__(self) -> Tuple[type, Tuple[TokenizerSpec]]:
-        return type(self), (self.spec,)
+        return type(self), (replace(self.spec),)  # a copy leaves the cached tables behind
 
     def __deepcopy__(self, memo: Any) -> "TextTokenizer":
         return self
+
+
+def add_tokens_remedy(model_name: str, characters: str, paths: Sequence[str] = ()) -> str:
+    """Advice for unknown characters: those in the files at `paths`, or else just these."""
+    what = ["--data", *paths] if paths else ["--tokens", *characters]
+    command = shlex.join(["allennlp", "t5heads", "add-tokens", model_name, "extended", *what])
+    return f"To give them tokens, run `{command}` and train from that folder."
 
 
 @lru_cache(maxsize=2)

@@ -7,7 +7,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from allennlp_t5heads.compat.tokenizers import portable
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.tokenization.spec import SPACE, AddedToken, TokenizerSpec, closing_with
+from allennlp_t5heads.tokenization.spec import SPACE, AddedToken, TokenizerSpec, template
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 MAX_SIZE = 1_000_000
@@ -37,10 +37,10 @@ def train_tokenizer(texts: Iterable[str], size: int) -> TextTokenizer:
             f"alone need {learned}. Pass a larger size."
         )
     description = json.loads(backend.to_str())
-    stages = {key: description[key] for key in ("normalizer", "pre_tokenizer", "model", "decoder")}
-    stages["post_processor"] = closing_with(_EOS, _SPECIAL_TOKENS.index(_EOS))
-    added = [AddedToken(index, name) for index, name in enumerate(_SPECIAL_TOKENS)]
-    return TextTokenizer(TokenizerSpec(portable(stages), added))
+    names = ("truncation", "normalizer", "pre_tokenizer", "model", "decoder")
+    stages = {name: portable(description[name]) for name in names}
+    stages["post_processor"] = template([], _EOS, backend.get_vocab())
+    return TextTokenizer(TokenizerSpec(stages, list(map(AddedToken, _SPECIAL_TOKENS))))
 
 
 def _untrained() -> Tokenizer:

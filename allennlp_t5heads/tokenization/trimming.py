@@ -2,17 +2,19 @@
 
 import dataclasses
 import unicodedata
-from typing import Dict, Iterable, List, Set
+from typing import Dict, Iterable, List, Set, Union
 
 from more_itertools import chunked
 
+from allennlp_t5heads.compat.tokenizers import Json
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.tokenization.conversion import pieces_as_json
 from allennlp_t5heads.tokenization.spec import (
     BYTE_PIECES,
     SPACE,
-    Json,
-    TokenizerSpec,
-    model_tokens,
+    edited_spiece,
+    parse_spiece,
+    template,
 )
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
@@ -30,63 +32,78 @@ def used_ids(tokenizer: TextTokenizer, texts: Iterable[str], prefix: str = "") -
 
 def needed_ids(tokenizer: TextTokenizer, used: Set[int], all_scripts: bool = True) -> Set[int]:
     """The used ids, the special ones, and enough others to spell words that the texts lack."""
-    model = trimmable_pipeline(tokenizer.spec)["model"]
-    tokens = tokenizer.spec.tokens()
-    ids = {token: index for index, token in enumerate(tokens)}
-    scripts = {_script(character) for index in used for character in tokens[index]} | {""}
+    spec, model = tokenizer.spec, trimmable_model(tokenizer)
+    labels = tokenizer.pieces(used)
+    scripts = {_script(character) for label in labels for character in label} | {""}
+    # In a byte-level vocabulary a character stands for a byte, and every script needs those.
+    all_scripts = all_scripts or "ByteLevel" in str(
+        isinstance(spec.model, dict) and spec.model["decoder"]
+    )
 
-    needed = used | tokenizer.sentinel_ids | {token.id for token in tokenizer.spec.added}
-    for index, token in enumerate(tokens):
+    needed = used | tokenizer.sentinel_ids | {spec.ids[token.content] for token in spec.added}
+    for index, token in enumerate(spec.tokens):
         # A character that was only ever seen to begin a word has no piece but "▁" and itself.
         is_character = len(token) == 1 or (
-            len(token) == 2 and token[0] == SPACE and token[1] not in ids
+            len(token) == 2 and token[0] == SPACE and token[1] not in spec.ids
         )
-        if is_character and (all_scripts or _script(token[-1]) in scripts):
+        if token in BYTE_PIECES or is_character and (all_scripts or _script(token[-1]) in scripts):
             needed.add(index)
-    if model.get("byte_fallback"):
-        needed.update(ids[piece] for piece in BYTE_PIECES if piece in ids)
     if model["type"] == "BPE":
+        # What no merge makes is a single character or a symbol that someone put in by hand.
+        merged = {"".join(_halves(merge)) for merge in model["merges"]}
+        needed |= {
+            i for token, i in model["vocab"].items() if len(token) > 1 and token not in merged
+        }
         return needed | _ingredients(model, needed)
-    # The penalty for an unknown character is set by the lowest score, so that must stay.
+    # A score of 0 marks a symbol that someone put in by hand. The penalty for an unknown
+    # character is set by the lowest score, so that piece must stay too.
     scores = [score for _, score in model["vocab"]]
-    return needed | {scores.index(min(scores))}
+    return (
+        needed | {i for i, score in enumerate(scores) if score == 0} | {scores.index(min(scores))}
+    )
 
 
 def restrict(tokenizer: TextTokenizer, kept: List[int]) -> TextTokenizer:
     """A tokenizer whose token i is this one's token `kept[i]`. `kept` is in rising order."""
-    pipeline = trimmable_pipeline(tokenizer.spec)
-    new_ids = {old: new for new, old in enumerate(kept)}
-    model, tokens = dict(pipeline["model"]), model_tokens(pipeline)
-    inside = [index for index in kept if index < len(tokens)]
-    if model["type"] == "BPE":
-        vocabulary = model["vocab"] = {tokens[index]: new_ids[index] for index in inside}
-        model["merges"] = [m for m in model["merges"] if m.replace(" ", "") in vocabulary]
+    spec = tokenizer.spec
+    ids = {spec.tokens[old]: new for new, old in enumerate(kept)}
+    smaller: Union[bytes, Json]
+    if isinstance(spec.model, dict):
+        model = dict(spec.model["model"])
+        if model["type"] == "BPE":
+            model["vocab"] = {token: ids[token] for token in model["vocab"] if token in ids}
+            model["merges"] = [merge for merge in model["merges"] if "".join(_halves(merge)) in ids]
+        else:
+            model["vocab"] = [entry for entry in model["vocab"] if entry[0] in ids]
+            model["unk_id"] = ids.get(spec.tokens[model["unk_id"] or 0])
+        start = [spec.tokens[index] for index in tokenizer.start_ids]
+        smaller = {
+            **spec.model,
+            "model": model,
+            "post_processor": template(start, spec.eos_token, ids),
+        }
     else:
-        model["vocab"] = [model["vocab"][index] for index in inside]
-        model["unk_id"] = new_ids.get(model["unk_id"])
-    closing = _renumbered(pipeline["post_processor"], new_ids)
-    added = [token for token in tokenizer.spec.added if token.id in new_ids]
-    spec = dataclasses.replace(
-        tokenizer.spec,
-        pipeline={**pipeline, "model": model, "post_processor": closing},
-        added=[dataclasses.replace(token, id=new_ids[token.id]) for token in added],
-        sentencepiece_model=None,  # it would still give the old ids
-    )
-    return TextTokenizer(spec)
+        whole, proto = parse_spiece(spec.model), parse_spiece(spec.model)
+        proto.ClearField("pieces")
+        proto.pieces.extend(piece for piece in whole.pieces if piece.piece in ids)
+        smaller = edited_spiece(proto)
+    added = [token for token in spec.added if token.content in ids]
+    return TextTokenizer(dataclasses.replace(spec, model=smaller, added=added))
 
 
-def trimmable_pipeline(spec: TokenizerSpec) -> Json:
-    """The tokenizer's stages, or an error that says why it cannot be trimmed."""
-    if spec.pipeline is None:
+def trimmable_model(tokenizer: TextTokenizer) -> Json:
+    """The pieces as a tokenizer.json holds them, or an error if they cannot be trimmed."""
+    source = tokenizer.spec.model
+    if source is None:
         raise InputError(
             "ByT5 cannot be trimmed: its tokens are the 256 bytes, whose ids are fixed, and they "
             "hold under 1% of its parameters. Use it as it is."
         )
-    model = spec.pipeline["model"]
+    model = pieces_as_json(parse_spiece(source)) if isinstance(source, bytes) else source["model"]
     marks_pieces = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if model.get("type") not in ("Unigram", "BPE") or marks_pieces:
         raise InputError("Only a SentencePiece or plain byte-pair tokenizer can be trimmed.")
-    return spec.pipeline
+    return model
 
 
 def _script(character: str) -> str:
@@ -100,7 +117,7 @@ def _ingredients(model: Json, needed: Set[int]) -> Set[int]:
     """Byte-pair encoding reaches a token only through the smaller ones that merge into it."""
     ids = model["vocab"]
     parts: Dict[int, List[int]] = {}
-    for left, right in (merge.split(" ") for merge in model["merges"]):
+    for left, right in map(_halves, model["merges"]):
         parts.setdefault(ids[left + right], []).extend((ids[left], ids[right]))
     found, waiting = set(), list(needed)
     while waiting:
@@ -110,14 +127,5 @@ def _ingredients(model: Json, needed: Set[int]) -> Set[int]:
     return found
 
 
-def _renumbered(post_processor: Json, new_ids: Dict[int, int]) -> Json:
-    result = dict(post_processor)
-    for key in ("cls", "sep"):  # RoBERTa's form, as in CodeT5
-        if key in result:
-            result[key] = [result[key][0], new_ids[result[key][1]]]
-    if "special_tokens" in result:
-        result["special_tokens"] = {
-            name: {**entry, "ids": [new_ids[index] for index in entry["ids"]]}
-            for name, entry in result["special_tokens"].items()
-        }
-    return result
+def _halves(merge: Union[str, List[str]]) -> List[str]:
+    return merge.split(" ") if isinstance(merge, str) else merge

@@ -2,13 +2,16 @@
 
 import io
 import json
+import random
 import string
+import unicodedata
 from functools import lru_cache
 
 import sentencepiece
+import tokenizers
 import transformers
 
-from allennlp_t5heads.tokenization.spec import closing_with
+from allennlp_t5heads.tokenization.spec import template
 from support.texts import SENTENCES
 
 SENTINEL_COUNT = 4
@@ -18,7 +21,20 @@ _TRAINER_OPTIONS = {
     "t5": _T5_IDS,
     "mt5": {
         **_T5_IDS,
+        "byte_fallback": True,
         "user_defined_symbols": [f"▁<extra_id_{n}>" for n in reversed(range(SENTINEL_COUNT))],
+    },
+    "bpe": {
+        **_T5_IDS,
+        "model_type": "bpe",
+        "user_defined_symbols": ["<tag>"],
+        "control_symbols": ["<ctl>"],
+    },
+    "verbatim": {
+        **_T5_IDS,
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
     },
     "umt5": {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "byte_fallback": True},
     "madlad": {"unk_id": 0, "bos_id": 1, "eos_id": 2, "pad_id": -1},
@@ -44,8 +60,10 @@ def sentencepiece_model(kind):
 
 
 def write_tokenizer(folder, kind):
-    """Writes "t5" or "umt5" (both files), "mt5" or "madlad" (spiece.model alone), or "byt5"."""
+    """Writes "t5" or "umt5" (both files), "byt5", "codet5", or another kind's spiece.model."""
     folder.mkdir(parents=True, exist_ok=True)
+    if kind == "codet5":
+        return _write_codet5(folder)
     settings = {
         "tokenizer_class": "ByT5Tokenizer" if kind == "byt5" else "T5Tokenizer",
         "pad_token": "<s>" if kind == "madlad" else "<pad>",
@@ -64,6 +82,15 @@ def write_tokenizer(folder, kind):
     return folder
 
 
+def _write_codet5(folder):
+    backend = tokenizers.ByteLevelBPETokenizer()
+    special = ["<pad>", "<s>", "</s>", "<unk>", "<mask>"]
+    backend.train_from_iterator(SENTENCES * 2, 380, special_tokens=special, show_progress=False)
+    backend.save_model(str(folder))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "RobertaTokenizer"}')
+    return folder
+
+
 def _umt5_description():
     """A tokenizer.json in the form of recent releases, which tokenizers 0.12 cannot parse."""
     pieces = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model("umt5"))
@@ -73,6 +100,7 @@ def _umt5_description():
     metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
     return {
         "version": "1.0",
+        "truncation": None,
         "added_tokens": [
             {"id": index, "content": piece, "special": True, **flags}
             for index, (piece, _) in enumerate(vocabulary)
@@ -80,7 +108,28 @@ def _umt5_description():
         ],
         "normalizer": {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "},
         "pre_tokenizer": metaspace,
-        "post_processor": closing_with("</s>", 1),
+        "post_processor": template([], "</s>", {"</s>": 1}),
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, metaspace]},
         "model": {"type": "Unigram", "unk_id": 3, "vocab": vocabulary, "byte_fallback": True},
     }
+
+
+def arbitrary_texts(seed, count=300):
+    """Seeded mixtures of words, odd spacing, marks, scripts, emoji and any code point."""
+    rng = random.Random(seed)
+    words = " ".join(SENTENCES).split()
+    samples = (
+        "Größe tiếng Việt ﾊﾟﾝﾀﾞ 한국어 ज़रूरी مُدَّة น้ำ 🦙 👩‍👩‍👧 👍🏽 ～ ① ﬁ ™ ² … {x} <0x41>".split()
+    )
+    samples += [unicodedata.normalize("NFD", sample) for sample in samples]
+    spaces = [" ", " ", " ", "  ", "\n", "\r\n", "\t", "\xa0", "\u3000", "\u200b"]
+
+    def any_character():
+        code = rng.randrange(rng.choice([0x80, 0x800, 0x3400, 0xD800, 0x20000]))
+        return chr(code) if not 0xD800 <= code < 0xE000 else ""
+
+    def part():
+        pool = rng.choice([words, samples, spaces, spaces, None, None])
+        return rng.choice(pool) if pool else any_character()
+
+    return ["".join(part() for _ in range(rng.randrange(10))) for _ in range(count)]

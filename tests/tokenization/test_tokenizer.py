@@ -3,19 +3,23 @@ import json
 import pickle
 import random
 import shutil
+import unicodedata
 
 import pytest
 import sentencepiece
+import tokenizers
 import transformers
 
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 from support.texts import SENTENCES
-from support.tokenizer_files import sentencepiece_model, write_tokenizer
+from support.tokenizer_files import arbitrary_texts, sentencepiece_model, write_tokenizer
 
 pytestmark = pytest.mark.classic
 
-KINDS = ["t5", "mt5", "umt5", "byt5", "madlad"]
+SPIECE_KINDS = ["t5", "mt5", "madlad", "bpe", "verbatim"]
+KINDS = [*SPIECE_KINDS, "umt5", "byt5", "codet5"]
+TEXTS = SENTENCES + arbitrary_texts(seed=0)
 AWKWARD = [
     "",
     "  two  spaces ",
@@ -56,43 +60,127 @@ def edit(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_bytes()), **changes}))
 
 
-@pytest.mark.parametrize("kind", ["t5", "mt5", "umt5", "madlad"])
-def test_ids_are_those_of_sentencepiece(folders, kind):
-    pieces = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model(kind))
+def random_rows(ids):
+    return [random.Random(seed).choices(sorted(ids), k=12) for seed in range(100)]
+
+
+@pytest.mark.parametrize("kind", SPIECE_KINDS)
+def test_spiece_model_gives_the_ids_and_text_of_sentencepiece(folders, kind):
+    library = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model(kind))
     tokenizer = TextTokenizer.load(folders[kind])
-    texts = [*SENTENCES, "", "Das 中文 x😀"]
-    assert tokenizer.encode(texts) == pieces.encode(texts, add_eos=True)
-    assert tokenizer.decode(tokenizer.encode(SENTENCES)) == SENTENCES
+    rows = tokenizer.encode(TEXTS)
+    assert rows == library.encode(TEXTS, add_eos=True)
+    shown = {
+        i for i in range(3, len(library)) if not library.is_control(i)
+    } - tokenizer.sentinel_ids
+    rows = random_rows(shown) + [row for row in rows if tokenizer.unk_id not in row]
+    assert tokenizer.decode(rows) == library.decode(rows)
+
+
+def test_marks_and_emoji_survive(folders):
+    tokenizer = TextTokenizer.load(folders["mt5"])
+    texts = [unicodedata.normalize("NFD", "Größe tiếng Việt"), "ﾊﾟﾝﾀﾞ", "🦙"]
+    assert tokenizer.decode(tokenizer.encode(texts)) == ["Größe tiếng Việt", "パンダ", "🦙"]
+    assert tokenizer.pieces(tokenizer.encode(["🦙"])[0])[1:3] == ["<0xF0>", "<0x9F>"]
+
+
+@pytest.mark.parametrize("without", [[], ["spiece.model"]])
+def test_tokenizer_json_runs_as_written(copy_of, without):
+    path = copy_of("t5", without) / "tokenizer.json"
+    library = tokenizers.Tokenizer.from_file(str(path))
+    library.normalizer = tokenizers.normalizers.Lowercase()
+    library.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<pad> $A </s>", special_tokens=[("<pad>", 0), ("</s>", 1)]
+    )
+    library.save(str(path))
+    tokenizer = TextTokenizer.load(path.parent)
+    assert tokenizer.encode(TEXTS) == [encoding.ids for encoding in library.encode_batch(TEXTS)]
+    assert tokenizer.decode(tokenizer.encode(["Maria lives in Rome"])) == ["maria lives in rome"]
+    assert tokenizer.start_ids == [0]
+
+
+def test_editing_the_tokenizer_json_that_we_saved_takes_effect(folders, tmp_path):
+    TextTokenizer.load(folders["t5"]).save(tmp_path)
+    edit(tmp_path / "tokenizer.json", normalizer={"type": "Lowercase"})
+    tokenizer = TextTokenizer.load(tmp_path)
+    assert tokenizer.decode(tokenizer.encode(["Das Haus"])) == ["das haus"]
+
+
+@pytest.mark.parametrize("switched_on", [True, False])
+def test_byte_pieces_of_a_tokenizer_json_are_used(copy_of, switched_on):
+    folder = copy_of("umt5", ["spiece.model"])
+    model = json.loads((folder / "tokenizer.json").read_bytes())["model"]
+    edit(folder / "tokenizer.json", model={**model, "byte_fallback": switched_on})
+    library = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model("umt5"))
+    tokenizer, texts = TextTokenizer.load(folder), [*SENTENCES, "Das 中文 x😀 {"]
+    assert tokenizer.encode(texts) == library.encode(texts, add_eos=True)
+    assert tokenizer.decode(tokenizer.encode(texts)) == texts
+
+
+def test_format_1_keeps_its_ids_though_spiece_model_lies_beside_it(folders, tmp_path):
+    """Such a model never saw byte pieces: it was trained with the unknown token for them."""
+    library = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model("mt5"))
+    vocabulary = [(library.id_to_piece(i), library.get_score(i)) for i in range(len(library))]
+    spaces = {"type": "Metaspace", "replacement": "▁", "add_prefix_space": True}
+    written_then = {
+        "model": {"type": "Unigram", "unk_id": 2, "vocab": vocabulary, "byte_fallback": False},
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [{"type": "WhitespaceSplit"}, spaces],
+        },
+        "decoder": spaces,
+    }
+    folder = shutil.copytree(folders["mt5"], tmp_path / "bundle")
+    (folder / "tokenizer.json").write_text(json.dumps(written_then))
+    TextTokenizer.load(folder).save(tmp_path / "again")
+    for place in (folder, tmp_path / "again"):
+        expected = [*library.encode("Haus"), library.piece_to_id("▁"), 2, 1]
+        assert TextTokenizer.load(place).encode(["Haus 🦙"]) == [expected]
+
+
+def test_codet5_equals_transformers_and_keeps_every_character(folders):
+    tokenizer = TextTokenizer.load(folders["codet5"])
+    texts = ["def f():\n\treturn {'a': 1}\n", "a <mask> b", *TEXTS]
+    rows = tokenizer.encode(texts)
+    assert rows[:1] + rows[2:] == reference(folders["codet5"])(texts[:1] + TEXTS)["input_ids"]
+    assert tokenizer.decode(rows) == texts
+    assert (tokenizer.pad_id, tokenizer.start_ids, tokenizer.eos_id) == (0, [1], 2)
+    assert tokenizer.pieces(tokenizer.encode([" ~\n"])[0]) == ["<s>", "▁", "~", "Ċ", "</s>"]
 
 
 @needs_transformers_5
-@pytest.mark.parametrize(
-    "kind, without",
-    [
-        ("t5", []),
-        ("t5", ["tokenizer.json"]),
-        ("t5", ["spiece.model"]),
-        ("mt5", []),
-        ("umt5", []),
-        ("umt5", ["tokenizer_config.json"]),
-        ("byt5", []),
-    ],
-)
-def test_ids_and_text_equal_transformers(copy_of, kind, without):
-    folder = copy_of(kind, without)
-    ours, theirs = TextTokenizer.load(folder), reference(folder)
+@pytest.mark.parametrize("kind", ["t5", "umt5", "byt5"])
+def test_ids_and_text_equal_transformers(folders, kind):
+    ours, theirs = TextTokenizer.load(folders[kind]), reference(folders[kind])
     assert len(ours) == len(theirs)
-    assert ours.encode(SENTENCES + AWKWARD) == theirs(SENTENCES + AWKWARD)["input_ids"]
-    ids = sorted(set(range(len(ours))) - ours.sentinel_ids)
-    rows = [random.Random(seed).choices(ids, k=12) for seed in range(100)]
+    rows = ours.encode(SENTENCES + AWKWARD)
+    assert rows == theirs(SENTENCES + AWKWARD)["input_ids"]
+    rows = [row for row in rows if ours.unk_id not in row]
     assert ours.decode(rows) == theirs.batch_decode(rows, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_token_bytes_join_to_the_decoded_text(folders, kind):
+    tokenizer = TextTokenizer.load(folders[kind])
+    spelled = tokenizer.token_bytes()
+    assert len(spelled) == len(tokenizer)
+    rows = tokenizer.encode([f"Das {text} <extra_id_0>" for text in TEXTS])
+    joined = [b"".join(spelled[index] for index in row).decode().lstrip() for row in rows]
+    assert joined == tokenizer.decode(rows)
+
+
+@pytest.mark.parametrize("kind, dropped", [("t5", "\n\t"), ("verbatim", ""), ("codet5", "")])
+def test_dropped_whitespace(folders, kind, dropped):
+    tokenizer = TextTokenizer.load(folders[kind])
+    assert tokenizer.dropped_whitespace("a\tb\nc") == dropped
+    assert tokenizer.dropped_whitespace("a  b") == ""
 
 
 @pytest.mark.parametrize("without", [["tokenizer.json"], ["spiece.model"], ["spiece.model", "*_*"]])
 def test_either_file_alone_gives_the_same_tokenizer(folders, copy_of, without):
     whole, partial = TextTokenizer.load(folders["t5"]), TextTokenizer.load(copy_of("t5", without))
     assert partial.fingerprint == whole.fingerprint
-    assert partial.encode(AWKWARD) == whole.encode(AWKWARD)
+    assert partial.encode(SENTENCES) == whole.encode(SENTENCES)
 
 
 def test_spacing_does_not_change_ids(folders):
@@ -123,30 +211,38 @@ def test_saved_and_pickled_copies_need_no_original(copy_of, tmp_path, kind):
     assert copy.deepcopy(tokenizer) is tokenizer
 
 
-@pytest.mark.parametrize("kind", ["t5", "mt5", "byt5", "madlad"])
-def test_transformers_loads_what_we_save(folders, tmp_path, kind):
+@pytest.mark.parametrize("kind", [*SPIECE_KINDS, "byt5", "codet5"])
+def test_transformers_gives_the_same_ids_for_what_we_save(folders, tmp_path, kind):
     tokenizer = TextTokenizer.load(folders[kind])
     tokenizer.save(tmp_path)
     shutil.copy(folders[kind] / "config.json", tmp_path)
-    theirs = reference(tmp_path)
+    theirs, texts = reference(tmp_path), [*TEXTS, "a<tag> b<extra_id_0>c"]
     assert (len(theirs), theirs.pad_token_id) == (len(tokenizer), tokenizer.pad_id)
-    assert theirs([*SENTENCES, "a 中"])["input_ids"] == tokenizer.encode([*SENTENCES, "a 中"])
+    assert theirs(texts)["input_ids"] == tokenizer.encode(texts)
+    text = "Das Haus" + " 🦙" * (not tokenizer.unrepresentable("🦙"))
+    assert theirs.decode(theirs(text)["input_ids"], skip_special_tokens=True).lstrip() == text
 
 
-def test_tokens_that_a_user_added_are_kept_and_shown(folders, tmp_path):
-    theirs = reference(folders["t5"])
-    theirs.add_tokens(["{", "<url>"])
+@pytest.mark.parametrize("use_fast", [True, False])
+def test_tokens_that_transformers_added_are_kept_and_shown(folders, tmp_path, use_fast):
+    theirs = transformers.AutoTokenizer.from_pretrained(str(folders["t5"]), use_fast=use_fast)
+    theirs.add_tokens(["<url>"])
     theirs.add_special_tokens({"sep_token": "<sep>"})
     theirs.save_pretrained(str(tmp_path))
-    ours = TextTokenizer.load(tmp_path)
-    (ids,) = ours.encode(["a{<url><sep>"])
-    assert ids == theirs("a{<url><sep>")["input_ids"]
-    assert ours.decode([ids]) == ["a{<url>"]
+    ours, text = TextTokenizer.load(tmp_path), "Das <url> Haus <sep> ist"
+    (ids,) = ours.encode([text])
+    assert ids == theirs(text)["input_ids"]
+    assert ours.decode([ids]) == [text]
     assert ours.fingerprint != TextTokenizer.load(folders["t5"]).fingerprint
 
 
+def test_control_symbol_is_shown(folders):
+    tokenizer = TextTokenizer.load(folders["bpe"])
+    assert tokenizer.decode(tokenizer.encode(["a <ctl> b<tag>c"])) == ["a <ctl> b<tag>c"]
+
+
 def test_truncation_and_padding_saved_in_the_file_are_ignored(folders, copy_of):
-    folder = copy_of("t5")
+    folder = copy_of("t5", ["spiece.model"])
     truncation = {"max_length": 3, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
     edit(folder / "tokenizer.json", truncation=truncation, padding={"strategy": {"Fixed": 50}})
     expected = TextTokenizer.load(folders["t5"]).encode(SENTENCES)
@@ -181,7 +277,8 @@ def test_byt5_ids_are_bytes_plus_three(folders):
 def test_sentinels_are_hidden_unless_asked_for(folders, kind):
     tokenizer = TextTokenizer.load(folders[kind])
     rows = tokenizer.encode(["<extra_id_0> Haus"])
-    assert rows[0][0] in tokenizer.sentinel_ids
+    assert rows[0][0] == tokenizer.sentinels[0]
+    assert tokenizer.pieces(tokenizer.sentinels)[3].endswith("<extra_id_3>")
     assert tokenizer.decode(rows)[0].strip() == "Haus"
     assert tokenizer.decode(rows, keep_sentinels=True) == ["<extra_id_0> Haus"]
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from allennlp_t5heads.tokenization.spec import METASPACE, AddedToken, TokenizerSpec, closing_with
+from allennlp_t5heads.tokenization.spec import AddedToken, TokenizerSpec, template
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 from allennlp_t5heads.tokenization.training import train_tokenizer
 from allennlp_t5heads.tokenization.trimming import needed_ids, restrict, used_ids
@@ -23,26 +23,27 @@ def pieces(tokenizer, texts):
 def unigram(scores):
     specials = ["<pad>", "</s>", "<unk>"]
     vocabulary = [(name, 0.0) for name in specials] + list(scores.items())
+    spaces = {"type": "Metaspace", "replacement": "▁", "add_prefix_space": True}
     pipeline = {
         "normalizer": None,
-        "pre_tokenizer": METASPACE,
+        "pre_tokenizer": spaces,
         "model": {"type": "Unigram", "unk_id": 2, "vocab": vocabulary},
-        "post_processor": closing_with("</s>", 1),
-        "decoder": METASPACE,
+        "post_processor": template([], "</s>", {"</s>": 1}),
+        "decoder": spaces,
     }
-    return TextTokenizer(TokenizerSpec(pipeline, [AddedToken(*t) for t in enumerate(specials)]))
+    return TextTokenizer(TokenizerSpec(pipeline, list(map(AddedToken, specials))))
 
 
-@pytest.mark.parametrize("kind", ["t5", "mt5", "umt5", "madlad", "trained"])
+@pytest.mark.parametrize("kind", ["t5", "mt5", "umt5", "madlad", "bpe", "codet5", "trained"])
 def test_texts_tokenize_as_before_and_others_stay_spellable(tmp_path, kind):
     if kind == "trained":
         whole = train_tokenizer(SENTENCES, 300)
     else:
         whole = TextTokenizer.load(write_tokenizer(tmp_path, kind))
-    others = [*SENTENCES, "中文"]
+    others = [*SENTENCES, "中文 <tag>"]
     for seed in range(5):
         texts = random.Random(seed).sample(SENTENCES, 4)
-        trimmed = trim(whole, texts)
+        trimmed = trim(whole, texts, all_scripts=seed % 2)
         assert len(trimmed) < len(whole)
         assert pieces(trimmed, texts) == pieces(whole, texts)
         assert trimmed.decode(trimmed.encode(others)) == whole.decode(whole.encode(others))
