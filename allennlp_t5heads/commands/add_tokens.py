@@ -10,8 +10,9 @@ from allennlp_t5heads.checkpoints.vocabulary import add_tokens
 from allennlp_t5heads.commands import options, text_options, vocabulary_options
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.tokenization.extending import extend, missing_characters
+from allennlp_t5heads.tokenization.tokenizer import ESCAPES
 
-_ESCAPES = {r"\n": "\n", r"\t": "\t"}
+_UNESCAPED = {typed: character for character, typed in ESCAPES.items()}
 _MOST_SHOWN = 20
 
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.tokens and not args.data:
         raise InputError("Say what to add: --tokens TOKEN..., --data FILE..., or both.")
     old = read_checkpoint(args.model)
-    wanted = [_ESCAPES.get(token, token) for token in args.tokens]
+    wanted = [_UNESCAPED.get(token, token) for token in args.tokens]
     missing = missing_characters(extend(old.tokenizer, wanted), text_options.all_texts(args))
     new = add_tokens(old, wanted + missing)
 

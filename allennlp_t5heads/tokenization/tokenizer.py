@@ -14,6 +14,7 @@ from allennlp_t5heads.tokenization.spec import SENTINEL, SPACE, TokenizerSpec
 
 # What loses its spaces when a checkpoint sets `clean_up_tokenization_spaces`, as t5-small does.
 _SPACED_FORMS = [f" {form}" for form in (*".?!,", "' ", "n't", "'m", "'s", "'ve", "'re")]
+ESCAPES = {"\n": r"\n", "\t": r"\t"}  # how `add-tokens` takes these on a command line
 
 
 class TextTokenizer:
@@ -129,7 +130,8 @@ class TextTokenizer:
 
 def add_tokens_remedy(model_name: str, characters: str, paths: Sequence[str] = ()) -> str:
     """Advice for unknown characters: those in the files at `paths`, or else just these."""
-    what = ["--data", *paths] if paths else ["--tokens", *characters]
+    typed = [ESCAPES.get(character, character) for character in characters]
+    what = ["--data", *paths] if paths else ["--tokens", *typed]
     command = shlex.join(["allennlp", "t5heads", "add-tokens", model_name, "extended", *what])
     return f"To give them tokens, run `{command}` and train from that folder."
 

@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 
 import pytest
@@ -11,7 +12,7 @@ from allennlp_t5heads.checkpoints.vocabulary import add_tokens, trim
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.t5_module import T5HeadsModule
-from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
+from allennlp_t5heads.tokenization import TextTokenizer, add_tokens_remedy
 from support.checkpoints import reference_model
 from support.texts import PAIRS, SENTENCES
 
@@ -197,3 +198,12 @@ def test_add_tokens_refuses(run_allennlp, tiny_checkpoint, tmp_path, arguments, 
     result = run_allennlp("t5heads", "add-tokens", tiny_checkpoint, tmp_path / "out", *arguments)
     assert result.returncode == 1 and message in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_the_printed_remedy_cures(run_allennlp, tiny_checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = add_tokens_remedy(str(tiny_checkpoint), "{`$\n").split("run `")[1].rpartition("`")[0]
+    assert "\n" not in command
+    run_allennlp(*shlex.split(command)[1:])
+    tokenizer = TextTokenizer.load("extended")
+    assert tokenizer.decode(tokenizer.encode(["a{`\n$"])) == ["a{`\n$"]
