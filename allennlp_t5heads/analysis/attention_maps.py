@@ -1,42 +1,50 @@
 """Every head's attention weights for one source and target."""
 
 from dataclasses import dataclass
-from typing import Dict, List, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
 
-from allennlp_t5heads.analysis.running import evaluating, make_batch
+from allennlp_t5heads.analysis.running import probe_pairs
 from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import SITES
-from allennlp_t5heads.t5_module import T5HeadsModule
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 MAX_TOKENS = 256
-START_LABEL = "<start>"
 
-# What each site's rows and columns are called in pictures.
+# What each site's rows and columns are called in the page and the picture.
 AXIS_TITLES = {
-    "encoder": ("Source token", "Source token attended to"),
-    "decoder": ("Token being predicted", "Decoder input attended to"),
-    "cross": ("Token being predicted", "Source token attended to"),
+    "encoder": ("Source token", "Attends to source"),
+    "decoder": ("Token predicted", "Attends to decoder input"),
+    "cross": ("Token predicted", "Attends to source"),
 }
+
+
+class View(NamedTuple):
+    """The part of the maps that a picture shows, or that a page opens on."""
+
+    site: str
+    layers: List[int]
+    heads: List[int]
 
 
 @dataclass(frozen=True)
 class SiteMaps:
-    """One site's weights, [layers, heads, queries, keys], with a label for each row and column."""
+    """One site's weights. A head keeps its original number, and a pruned one has only zeros."""
 
-    weights: Tensor
+    weights: Tensor  # [layers, heads, queries, keys]
     queries: List[str]
     keys: List[str]
     softmax: bool
+    heads: List[List[int]]  # those that each layer has
 
 
 @dataclass(frozen=True)
 class AttentionMaps:
-    """The three sites. A decoder's query is labelled with the token that its slot predicts."""
+    """The three sites. In the decoder, a query is labelled with the token that it predicts."""
 
     source: str
     target: str
@@ -48,6 +56,24 @@ class AttentionMaps:
     def sites(self) -> Dict[str, SiteMaps]:
         return {site: getattr(self, site) for site in SITES}
 
+    def view(
+        self, site: str, layers: Optional[Sequence[int]], heads: Optional[Sequence[int]]
+    ) -> View:
+        """Check a choice against the model. The defaults are the last layer and every head."""
+        _check_choice("The model has no site", [site], SITES)
+        kept = self.sites[site].heads
+        layers = list(layers or [len(kept) - 1])
+        _check_choice(f"The {site} attention has no layer", layers, range(len(kept)))
+        present = sorted({head for layer in layers for head in kept[layer]})
+        _check_choice("The chosen layers have no head", heads or [], present)
+        return View(site, layers, list(heads or present))
+
+
+def _check_choice(complaint: str, chosen: Sequence, known: Sequence) -> None:
+    for item in chosen:
+        if item not in known:
+            raise InputError(f"{complaint} {item!r}. Choose from {', '.join(map(str, known))}.")
+
 
 def check_length(side: str, ids: Sequence[int]) -> None:
     if len(ids) > MAX_TOKENS:
@@ -58,35 +84,29 @@ def check_length(side: str, ids: Sequence[int]) -> None:
 
 
 def attention_maps(
-    module: T5HeadsModule,
-    tokenizer: TextTokenizer,
-    source_ids: Sequence[int],
-    target_ids: Sequence[int],
+    module: EncoderDecoder, tokenizer: TextTokenizer, source_ids: List[int], target_ids: List[int]
 ) -> AttentionMaps:
     """The weights of one teacher-forced pass, as float32 on the CPU."""
     check_length("source", source_ids)
     check_length("target", target_ids)
-    weights: Dict[str, List[Tensor]] = {site: [] for site in SITES}
-    softmax: Dict[str, bool] = {}
+    source, target = tokenizer.pieces(source_ids), tokenizer.pieces(target_ids)
+    labels = {
+        "encoder": (source, source),
+        "decoder": (target, ["<start>", *target[:-1]]),
+        "cross": (target, source),
+    }
+    geometry = module.geometry
+    sites: Dict[str, SiteMaps] = {}
 
     def keep(record: HeadRecord) -> None:
-        weights[record.site].append(record.weights[0].float().cpu())
-        softmax[record.site] = record.softmax
+        if record.site not in sites:
+            queries, keys = labels[record.site]
+            layers, heads = geometry.num_layers(record.site), geometry.num_attention_heads
+            weights = torch.zeros(layers, heads, len(queries), len(keys))
+            sites[record.site] = SiteMaps(weights, queries, keys, record.softmax, [])
+        sites[record.site].weights[record.layer, record.heads] = record.weights[0].float().cpu()
+        sites[record.site].heads.append(list(record.heads))
 
-    batch = make_batch(module, [source_ids], [target_ids])
-    with evaluating(module):
-        encoded = module.encode(batch.source_ids, batch.source_mask, probe=keep)
-        module.decode(module.shift_right(batch.labels), batch.label_mask, encoded, probe=keep)
-
-    def site(name: str, queries: List[str], keys: List[str]) -> SiteMaps:
-        return SiteMaps(torch.stack(weights[name]), queries, keys, softmax[name])
-
-    source, target = tokenizer.pieces(list(source_ids)), tokenizer.pieces(list(target_ids))
-    texts = tokenizer.decode([list(source_ids), list(target_ids)], keep_sentinels=True)
-    return AttentionMaps(
-        source=texts[0],
-        target=texts[1],
-        encoder=site("encoder", source, source),
-        decoder=site("decoder", target, [START_LABEL, *target[:-1]]),
-        cross=site("cross", target, source),
-    )
+    probe_pairs(module, [source_ids], [target_ids], 1, keep)
+    source_text, target_text = tokenizer.decode([source_ids, target_ids], keep_sentinels=True)
+    return AttentionMaps(source_text, target_text, **sites)

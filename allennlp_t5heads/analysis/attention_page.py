@@ -6,10 +6,7 @@ from pathlib import Path
 from string import Template
 from typing import Any, Dict, Optional, Sequence
 
-from torch import Tensor
-
-from allennlp_t5heads.analysis.attention_maps import AXIS_TITLES, AttentionMaps
-from allennlp_t5heads.analysis.view import choose_view
+from allennlp_t5heads.analysis.attention_maps import AXIS_TITLES, AttentionMaps, SiteMaps
 from allennlp_t5heads.errors import InputError
 
 ASSETS = Path(__file__).with_name("assets")
@@ -25,8 +22,11 @@ def attention_page(
     model_name: str = "",
 ) -> str:
     """A page that holds every site, layer and head, and opens on the ones chosen."""
-    view = choose_view(maps, site, layers, heads)
-    count = sum(site_maps.weights.numel() for site_maps in maps.sites.values())
+    view = maps.view(site, layers, heads)
+    count = sum(
+        sum(map(len, each.heads)) * len(each.queries) * len(each.keys)
+        for each in maps.sites.values()
+    )
     if count > MAX_WEIGHTS:
         raise InputError(
             f"These texts give {count:,} weights, and a page holds at most {MAX_WEIGHTS:,}. "
@@ -36,8 +36,8 @@ def attention_page(
         "model": model_name,
         "source": maps.source,
         "target": maps.target,
-        "heads": maps.cross.weights.size(1),
-        "opening": {"site": view.site, "layer": view.layers[0], "heads": sorted(set(view.heads))},
+        "headCount": maps.cross.weights.size(1),
+        "opening": {"site": view.site, "layer": view.layers[0], "heads": heads or []},
         "sites": {
             name: {
                 "queries": site_maps.queries,
@@ -45,7 +45,7 @@ def attention_page(
                 "queryTitle": AXIS_TITLES[name][0],
                 "keyTitle": AXIS_TITLES[name][1],
                 "softmax": site_maps.softmax,
-                "layers": [_pack(layer, site_maps.softmax) for layer in site_maps.weights],
+                "layers": [_pack(site_maps, layer) for layer in range(len(site_maps.heads))],
             }
             for name, site_maps in maps.sites.items()
         },
@@ -62,9 +62,10 @@ def _asset(name: str) -> str:
     return (ASSETS / name).read_text(encoding="utf-8")
 
 
-def _pack(weights: Tensor, softmax: bool) -> Dict[str, Any]:
+def _pack(site: SiteMaps, layer: int) -> Dict[str, Any]:
     """A layer as 16-bit multiples of `step`. A weight of `scale` is drawn at full strength."""
-    scale = 1.0 if softmax else float(weights.abs().max()) or 1.0
+    weights = site.weights[layer, site.heads[layer]]  # [kept heads, queries, keys]
+    scale = 1.0 if site.softmax else float(weights.abs().max()) or 1.0
     step = scale / _LARGEST_INT16
-    multiples = (weights / step).round().numpy().astype("<i2")
-    return {"weights": base64.b64encode(multiples.tobytes()).decode(), "step": step, "scale": scale}
+    multiples = base64.b64encode((weights / step).round().numpy().astype("<i2").tobytes())
+    return {"heads": site.heads[layer], "base64": multiples.decode(), "step": step, "scale": scale}

@@ -11,9 +11,8 @@ from matplotlib.colors import Normalize, PowerNorm
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from allennlp_t5heads.analysis.attention_maps import AXIS_TITLES, AttentionMaps, SiteMaps
+from allennlp_t5heads.analysis.attention_maps import AXIS_TITLES, AttentionMaps, SiteMaps, View
 from allennlp_t5heads.analysis.fonts import covering_families
-from allennlp_t5heads.analysis.view import View, choose_view
 from allennlp_t5heads.errors import InputError
 
 MAX_PIXELS = 50_000_000
@@ -45,7 +44,7 @@ def save_attention_picture(
     with warnings.catch_warnings():
         # One warning about fonts replaces matplotlib's one for each character.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = attention_figure(maps, choose_view(maps, site, layers, heads))
+        figure = attention_figure(maps, maps.view(site, layers, heads))
         figure.savefig(path, format="png", dpi=DPI)
 
 
@@ -89,6 +88,9 @@ def attention_figure(maps: AttentionMaps, view: View) -> Figure:
         axes = axes_at(x0 + column * across, y0 + row * down, width, height)
         weights = site.weights[layer, head].numpy()
         image = axes.imshow(weights, cmap=palette, norm=norm, interpolation="nearest")
+        if head not in site.heads[layer]:
+            image.set_visible(False)
+            axes.text(0.5, 0.5, "pruned", transform=axes.transAxes, ha="center", color="0.4")
         axes.set_title(f"layer {layer}, head {head}", loc="left", size=_LABEL_POINTS + 1, pad=4)
         leftmost, lowest = label_each or column == 0, label_each or row == rows - 1
         _label(axes, queries if leftmost else [], keys if lowest else [], style)
@@ -104,7 +106,7 @@ def attention_figure(maps: AttentionMaps, view: View) -> Figure:
 
 
 def _bare(pieces: List[str]) -> List[str]:
-    """Without the mark that begins a word, which would run into the next label."""
+    """The pieces without the mark that begins a word, which would run into the next label."""
     return [piece.lstrip("▁") or "␣" for piece in pieces]
 
 
@@ -118,7 +120,7 @@ def _widest(figure: Figure, labels: List[str], style: Dict[str, Any]) -> int:
 
 
 def _columns(heads: int, layers: int, across: int, down: int) -> int:
-    """A row for each layer where that fits, or else the divisor of it that fills a screen best."""
+    """Panels in a row: all of a layer's if they fit, or else as many as best fill a screen."""
     if heads * across <= _WIDEST_ROW and (layers > 1 or heads <= 4):
         return heads
     divisors = [count for count in range(1, heads + 1) if heads % count == 0]

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from statistics import mean
+from statistics import geometric_mean
 from typing import Dict, List, Optional, Tuple
 
-from allennlp_t5heads.analysis.running import IdLists, batches, evaluating
+from allennlp_t5heads.analysis.running import probe_pairs
 from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.geometry import SITES
-from allennlp_t5heads.t5_module import T5HeadsModule
+from allennlp_t5heads.layers.batches import IdLists
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.training.disagreement import TERMS
 
 Scores = Dict[str, Optional[float]]  # by term; "position" is None without a softmax
@@ -23,10 +24,11 @@ class Diversity:
     overall: Scores
     sites: Dict[str, Scores]
     layers: Dict[str, List[Scores]]
+    heads: Dict[str, List[List[int]]]  # those that each layer has, by their original numbers
 
 
 def head_diversity(
-    module: T5HeadsModule, sources: IdLists, targets: IdLists, batch_size: int = 32
+    module: EncoderDecoder, sources: IdLists, targets: IdLists, batch_size: int = 32
 ) -> Diversity:
     """Score every site and layer on teacher-forced pairs. Each real token counts equally."""
     sums: Dict[Tuple[str, int, str], float] = defaultdict(float)
@@ -39,29 +41,21 @@ def head_diversity(
                 sums[record.site, record.layer, term] += float(per_token.double().sum())
                 tokens[record.site, record.layer, term] += len(per_token)
 
-    with evaluating(module):
-        for batch in batches(module, sources, targets, batch_size):
-            encoded = module.encode(batch.source_ids, batch.source_mask, probe=tally)
-            module.decode(module.shift_right(batch.labels), batch.label_mask, encoded, probe=tally)
-
-    def score(key: Tuple[str, int, str]) -> Optional[float]:
-        return math.exp(sums[key] / tokens[key]) if key in sums else None
-
-    layers = {
-        site: [
-            {term: score((site, layer, term)) for term in TERMS}
-            for layer in sorted({layer for name, layer, _ in sums if name == site})
-        ]
-        for site in SITES
-    }
+    probe_pairs(module, sources, targets, batch_size, tally)
+    scores = {key: math.exp(total / tokens[key]) for key, total in sums.items()}
+    layers, heads = {}, {}
+    for site in SITES:
+        numbers = range(module.geometry.num_layers(site))
+        layers[site] = [{term: scores.get((site, n, term)) for term in TERMS} for n in numbers]
+        heads[site] = [module.geometry.heads_at(site, n) for n in numbers]
     sites = {site: _combine(layers[site]) for site in SITES}
-    return Diversity(len(sources), _combine(list(sites.values())), sites, layers)
+    return Diversity(len(sources), _combine(list(sites.values())), sites, layers, heads)
 
 
 def _combine(parts: List[Scores]) -> Scores:
     """The geometric mean, which is exp of the mean Dis. A term missing anywhere stays missing."""
     combined: Scores = {}
     for term in TERMS:
-        logs = [math.log(score) for part in parts if (score := part[term]) is not None]
-        combined[term] = math.exp(mean(logs)) if len(logs) == len(parts) else None
+        known = [score for part in parts if (score := part[term]) is not None]
+        combined[term] = geometric_mean(known) if len(known) == len(parts) else None
     return combined

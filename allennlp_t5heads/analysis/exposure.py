@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from allennlp_t5heads.analysis.running import Batch, IdLists, batches, evaluating
+from allennlp_t5heads.analysis.running import batches, evaluating
 from allennlp_t5heads.decoding.greedy import free_run
-from allennlp_t5heads.t5_module import T5HeadsModule
+from allennlp_t5heads.layers.batches import IdLists, Tokens
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
-LOGIT_ROWS = 128  # at a time: 128 MB at mT5's vocabulary size
+LOGIT_ROWS = 128  # Tokens scored at a time. Their logits take 128 MB at mT5's vocabulary size
 
 
 @dataclass(frozen=True)
@@ -43,32 +44,33 @@ class Exposure:
 
 
 def exposure_bias(
-    module: T5HeadsModule, sources: IdLists, targets: IdLists, batch_size: int = 32
+    module: EncoderDecoder, sources: IdLists, targets: IdLists, batch_size: int = 32
 ) -> Exposure:
     """Score each gold target after its own tokens, and after the model's greedy ones."""
     # Shape: [positions, the five sums of Comparison.from_sums]
     sums = torch.zeros(max(map(len, targets), default=0), 5, dtype=torch.float64)
     with evaluating(module):
-        for batch in batches(module, sources, targets, batch_size):
-            per_token = _compare(module, batch).cpu().double()
-            positions = batch.label_mask.nonzero()[:, 1].cpu()
+        for source, target in batches(module, sources, targets, batch_size):
+            per_token = _compare(module, source, target).cpu().double()
+            positions = target.mask.cpu().nonzero()[:, 1]
             sums.index_add_(0, positions, per_token)
     by_position = [Comparison.from_sums(row) for row in sums]
     return Exposure(len(sources), Comparison.from_sums(sums.sum(0)), by_position)
 
 
-def _compare(module: T5HeadsModule, batch: Batch) -> Tensor:
-    encoded = module.encode(batch.source_ids, batch.source_mask)
-    own_tokens = free_run(module, encoded, batch.labels.size(1))
-    gold = batch.labels[batch.label_mask]
+def _compare(module: EncoderDecoder, source: Tokens, target: Tokens) -> Tensor:
+    """For each gold token, the five terms of `Comparison.from_sums`."""
+    encoded = module.encode(*source)
+    own_tokens = free_run(module, encoded, target.ids.size(1))
+    gold = target.ids[target.mask]
     columns = [torch.ones_like(gold, dtype=torch.float32)]
-    for history in batch.labels, own_tokens:
-        decoded = module.decode(module.shift_right(history), batch.label_mask, encoded)
+    for history in target.ids, own_tokens:
+        decoded = module.decode(module.shift_right(history), target.mask, encoded)
         columns.extend(_score(module, decoded.hidden, gold))
     return torch.stack(columns, dim=1)
 
 
-def _score(module: T5HeadsModule, hidden: Tensor, gold: Tensor) -> Tuple[Tensor, Tensor]:
+def _score(module: EncoderDecoder, hidden: Tensor, gold: Tensor) -> Tuple[Tensor, Tensor]:
     """For each token, whether it is the likeliest, and its negative log-likelihood."""
     right, nll = [], []
     for rows, labels in zip(hidden.split(LOGIT_ROWS), gold.split(LOGIT_ROWS)):

@@ -1,29 +1,20 @@
-"""What the analyses share: running a module on lists of token ids without disturbing it."""
+"""Running a module on pairs of token ids, as every analysis does."""
 
 from contextlib import contextmanager
-from typing import Iterator, NamedTuple, Sequence
+from typing import Iterator, Tuple
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
-from allennlp_t5heads.decoding.searcher import padded
+from allennlp_t5heads.attention.site import Probe
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.t5_module import T5HeadsModule
-
-IdLists = Sequence[Sequence[int]]
-
-
-class Batch(NamedTuple):
-    source_ids: Tensor
-    source_mask: Tensor
-    labels: Tensor
-    label_mask: Tensor
+from allennlp_t5heads.layers.batches import IdLists, Tokens, by_length
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 
 @contextmanager
-def evaluating(module: T5HeadsModule) -> Iterator[None]:
-    """No dropout and no gradients; a module in the middle of training is left as it was."""
+def evaluating(module: EncoderDecoder) -> Iterator[None]:
+    """Turn off dropout and gradients, and afterwards restore the module's mode."""
     was_training = module.training
     module.eval()
     try:
@@ -33,21 +24,29 @@ def evaluating(module: T5HeadsModule) -> Iterator[None]:
         module.train(was_training)
 
 
-def make_batch(module: T5HeadsModule, sources: IdLists, targets: IdLists) -> Batch:
-    device = next(module.parameters()).device
-    return Batch(*padded(sources, device), *padded(targets, device))
-
-
 def batches(
-    module: T5HeadsModule, sources: IdLists, targets: IdLists, batch_size: int
-) -> Iterator[Batch]:
-    """Batches of pairs with similar target lengths, with a progress bar on a terminal."""
+    module: EncoderDecoder, sources: IdLists, targets: IdLists, batch_size: int
+) -> Iterator[Tuple[Tokens, Tokens]]:
+    """Padded sources and targets on the module's device, with a progress bar on a terminal."""
     if not sources or len(sources) != len(targets):
         raise InputError(
             f"Got {len(sources)} sources and {len(targets)} targets. "
             "Give at least one source, and one target for each."
         )
-    order = sorted(range(len(targets)), key=lambda pair: len(targets[pair]), reverse=True)
-    for start in tqdm(range(0, len(order), batch_size), unit="batch", leave=False, disable=None):
-        chosen = order[start : start + batch_size]
-        yield make_batch(module, [sources[i] for i in chosen], [targets[i] for i in chosen])
+    device = next(module.parameters()).device
+    groups = by_length([len(target) for target in targets], batch_size)
+    for rows in tqdm(groups, unit="batch", leave=False, disable=None):
+        yield (
+            Tokens.padded([sources[row] for row in rows], device),
+            Tokens.padded([targets[row] for row in rows], device),
+        )
+
+
+def probe_pairs(
+    module: EncoderDecoder, sources: IdLists, targets: IdLists, batch_size: int, probe: Probe
+) -> None:
+    """Show `probe` every attention of a teacher-forced pass over each batch."""
+    with evaluating(module):
+        for source, target in batches(module, sources, targets, batch_size):
+            encoded = module.encode(*source, probe=probe)
+            module.decode(module.shift_right(target.ids), target.mask, encoded, probe=probe)

@@ -46,6 +46,23 @@ def test_variants_without_a_softmax_give_their_raw_weights(tokenizer):
     assert [site.softmax for site in maps.sites.values()] == [False, False, True]
 
 
+def test_pruned_models_show_their_heads_under_the_original_numbers(tokenizer):
+    whole = from_scratch(TransformerModule)
+    pruned = from_scratch(TransformerModule, kept_heads={"encoder": [[0, 2], [1]]})
+    rows = [0, 1, 2, 3, 8, 9, 10, 11]  # of heads 0 and 2
+    first = "encoder.blocks.0.layer.0.self_attention"
+    weights = {
+        name: weight[rows] if first in name else weight
+        for name, weight in whole.state_dict().items()
+        if name.startswith((f"{first}.query", f"{first}.key", "token_embeddings"))
+    }
+    pruned.load_state_dict(weights, strict=False)
+    before, after = (attention_maps(m, tokenizer, [5, 6, 1], [7, 1]) for m in (whole, pruned))
+    assert (after.encoder.heads, after.cross.heads) == ([[0, 2], [1]], [[0, 1, 2]])
+    torch.testing.assert_close(after.encoder.weights[0, ::2], before.encoder.weights[0, ::2])
+    assert after.encoder.weights.sum(3).mean(2).round().tolist() == [[1, 0, 1], [0, 1, 0]]
+
+
 def test_the_limit_on_tokens(tokenizer):
     module, longest = from_scratch(), [5] * MAX_TOKENS
     assert len(attention_maps(module, tokenizer, longest, longest).cross.keys) == 256

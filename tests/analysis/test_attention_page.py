@@ -8,7 +8,10 @@ from support.browser import CHROMIUM, SHIFT, Browser
 
 SOURCE = ["▁The", "▁law", "▁and", "▁its", "▁use", "</s>"]
 TARGET = ["▁Das", "▁Ge", "setz", "</s>"]
+LONG = ((ARABIC + CHINESE + HINDI) * 10)[:100]
 QUERIES = "#queries button"
+CHOSEN = "nav [aria-pressed=true]"
+HELD = "#queries [aria-pressed=true]"
 
 
 @pytest.fixture(scope="module")
@@ -25,36 +28,40 @@ def show(browser, tmp_path):
     """Opens a page, and afterwards checks that it raised nothing and fetched nothing."""
     path = tmp_path / "page.html"
 
-    def open_page(maps, **view):
+    def open_page(maps, fragment="", screen=None, **view):
         path.write_text(attention_page(maps, **view), encoding="utf-8")
-        browser.open(path)
+        browser.emulate(**screen or {})
+        browser.open(path, fragment)
         return browser
 
     yield open_page
     assert not browser.seen("Runtime.exceptionThrown")
     requests = browser.seen("Network.requestWillBeSent")
-    assert [request["request"]["url"] for request in requests] == [path.as_uri()]
+    assert {request["request"]["url"] for request in requests} == {path.as_uri()}
 
 
 def assert_lists(page, weights, query, heads):
-    """The table holds the strongest of one layer's weights for this query and these heads."""
-    links = [
-        (w, key, head) for head in heads for key, w in enumerate(weights[head, query].tolist())
-    ]
-    expected = sorted(links, key=lambda link: -abs(link[0]))[:3]
-    values, places = (page.texts(f"#strongest td:nth-child({n})")[:3] for n in (1, 3))
-    assert places == [f"position {key}, head {head}" for _, key, head in expected]
-    assert list(map(float, values)) == pytest.approx([link[0] for link in expected], abs=1e-3)
+    """The table has each key once, strongest first, with its weight in every chosen head."""
+    rows = page.each("tbody tr", "[...e.cells].map(cell => cell.textContent.split(' '))")
+    keys = [int(row[0][-1]) for row in rows]
+    assert sorted(keys) == list(range(weights.size(2)))
+    strongest = []
+    for key, (_, (value, _, head), *columns) in zip(keys, rows):
+        expected = weights[heads, query, key]
+        strongest.append(abs(float(value)))
+        assert strongest[-1] == pytest.approx(expected.abs().max().item(), abs=1e-3)
+        assert float(value) == pytest.approx(weights[int(head), query, key].item(), abs=1e-3)
+        if len(heads) > 1:
+            assert [float(text) for (text,) in columns] == pytest.approx(expected, abs=1e-3)
+    assert strongest == sorted(strongest, reverse=True)
 
 
 def rows_where_lines_start(page):
-    return page.evaluate(
-        """[...document.querySelectorAll("#queries button")].flatMap((token, row) => {
-          const pen = document.getElementById("lines").getContext("2d");
-          const middle = (row + 0.5) * token.offsetHeight;
-          return pen.getImageData(0, middle - 1, 1, 2).data.some(Boolean) ? [row] : [];
-        })"""
+    tops = [box["top"] + box["height"] / 2 for box in page.boxes(QUERIES)]
+    starts = page.each(
+        "#lines line", "new DOMPoint(0, e.y1.baseVal.value).matrixTransform(e.getScreenCTM()).y"
     )
+    return [row for row, top in enumerate(tops) if any(abs(y - top) < 1 for y in starts)]
 
 
 def test_pointing_at_a_token_shows_its_weights_and_only_its_lines(show):
@@ -67,46 +74,124 @@ def test_pointing_at_a_token_shows_its_weights_and_only_its_lines(show):
     assert_lists(page, maps.cross.weights[1], 2, [0, 1, 2])
 
 
-def test_the_reader_picks_site_layer_and_heads(show):
+def test_lines_and_shades_agree_on_the_strongest_of_combined_heads(show):
+    maps = random_maps(SOURCE, TARGET)
+    page = show(maps, "#target=1")
+    rgb = "getComputedStyle(e).{}.match(/\\d+/g).slice(0, 3)".format
+    colours = page.each("#heads button", rgb("backgroundColor"))[1:]
+    values, heads = maps.cross.weights[1, :, 1].max(0)
+    assert len(set(heads.tolist())) == 3
+    expected = [colours[head] for head in heads]
+    for shaded in "#reading span", "#keys .token":
+        assert page.each(shaded, rgb("backgroundColor")) == expected
+    lines = page.each("#lines line", f"[e.y2.baseVal.value - 0.5, {rgb('stroke')}]")
+    assert sorted(lines) == [[key, expected[key]] for key in range(6) if values[key] >= 0.01]
+
+
+def test_the_overview_has_every_layer_and_picks_one_head(show):
     maps = random_maps(SOURCE, TARGET)
     page = show(maps)
     page.click("#sites button", 0)
-    page.click("#layers button", 0)
+    assert len(page.boxes("#maps canvas")) == 2 * 3
     page.click("#maps button", 2)
     page.point(QUERIES, 3)
-    assert page.texts("#pointed") == ["its"]
     assert_lists(page, maps.encoder.weights[0], 3, [2])
     page.click("#heads button", 1, SHIFT)
-    assert page.texts("nav [aria-pressed=true]") == ["encoder", "0", "0", "2"]
+    assert page.texts(CHOSEN) == ["encoder", "0", "0", "2"]
+    assert page.each("#maps [aria-pressed=true]", "e.title[6] + e.title.at(-1)") == ["00", "02"]
     assert_lists(page, maps.encoder.weights[0], 3, [0, 2])
 
 
-def test_a_held_token_survives_the_pointer_and_a_shorter_site(show):
+def test_heads_combine_by_touch(show):
+    page = show(random_maps(SOURCE, TARGET), screen={"width": 390, "touch": True})
+    for selector, index in ("#heads button", 1), ("#combine", 0), ("#heads button", 3):
+        page.tap(selector, index)
+    page.tap(QUERIES, 2)
+    assert page.texts(f"{CHOSEN}, {HELD}") == ["cross", "1", "0", "2", "setz"]
+    page.tap("#heads button", 1)
+    assert page.texts(CHOSEN) == ["cross", "1", "2"]
+
+
+def test_each_text_keeps_its_held_token_when_the_site_changes(show):
     maps = random_maps(SOURCE, TARGET)
-    maps.decoder.weights.resize_(1, 3, 4, 4)  # a decoder with fewer layers, as ByT5's
+    del maps.decoder.heads[1]  # a decoder with fewer layers, as ByT5's
     page = show(maps, site="encoder", layers=[1], heads=[1])
     page.click(QUERIES, 4)
     page.point(QUERIES, 1)
     assert_lists(page, maps.encoder.weights[1], 4, [1])
     page.click("#sites button", 1)
-    assert page.texts("#keys .token") == ["<start>", "Das", "Ge", "setz"]
-    assert_lists(page, maps.decoder.weights[0], 3, [1])
+    assert page.texts("#keys bdi") == ["<start>", "Das", "Ge", "setz"]
+    assert page.texts(HELD) == []
+    page.click(QUERIES, 2)
+    assert_lists(page, maps.decoder.weights[0], 2, [1])
+    page.click("#sites button", 2)
+    assert page.texts(HELD) == ["setz"]
+    page.click("#sites button", 0)
+    assert page.texts(HELD) == ["use"]
+    assert_lists(page, maps.encoder.weights[1], 4, [1])
+
+
+def test_the_url_holds_the_view(show):
+    page = show(random_maps(SOURCE, TARGET), "#site=constructor&layer=x&heads=7,1&target=99")
+    assert page.texts(f"{CHOSEN}, {HELD}") == ["cross", "1", "1"]
+    for selector, index in ("#sites button", 0), ("#layers button", 0), (QUERIES, 3):
+        page.click(selector, index)
+    assert page.evaluate("location.hash") == "#site=encoder&layer=0&heads=1&source=3"
+    page.reload()
+    assert page.texts(f"{CHOSEN}, {HELD}") == ["encoder", "0", "1", "its"]
 
 
 def test_the_keyboard_reaches_every_token(show):
     maps = random_maps(SOURCE, TARGET)
     page = show(maps)
-    for key in ["Tab"] * (len(page.texts("nav button")) + 1) + ["ArrowDown"] * 5 + ["ArrowUp"]:
+    controls = len(page.texts("nav button, nav input"))
+    for key in ["Tab"] * (controls + 1) + ["ArrowDown"] * 5 + ["ArrowUp"]:
         page.press(key)
     assert page.evaluate("document.activeElement.textContent") == "setz"
     assert rows_where_lines_start(page) == [2]
     assert_lists(page, maps.cross.weights[1], 2, [0, 1, 2])
 
 
+def test_pruned_heads_keep_their_numbers_and_cannot_be_chosen(show):
+    maps = random_maps(SOURCE, TARGET, heads=4, kept=[[1, 3], [0, 2, 3]])
+    page = show(maps, heads=[2])
+    assert_lists(page, maps.cross.weights[1], 0, [2])
+    page.click("#layers button", 0)
+    assert page.texts("#heads :disabled") == ["0", "2"]
+    assert page.texts("thead th")[2:] == ["head 1", "head 3"]
+    assert_lists(page, maps.cross.weights[0], 0, [1, 3])
+    assert len(page.texts("#maps .pruned")) == 3
+
+
+def test_a_small_map_keeps_one_strong_weight_among_256(show):
+    maps = random_maps(["a"] * 256, ["b"] * 256, layers=1, heads=1)
+    maps.cross.weights.zero_()[0, 0, 101, 202] = 1
+    page = show(maps, "#target=0")
+    pixels = "[...e.getContext('2d').getImageData(0, 0, e.width, e.height).data]"
+    ((width, shown, data),) = page.each("#maps canvas", f"[e.width, e.clientWidth, {pixels}]")
+    assert width <= shown
+    lit = {divmod(pixel, width): alpha for pixel, alpha in enumerate(data[3::4]) if alpha}
+    assert lit == {(101 * width // 256, 202 * width // 256): 255}
+
+
+def test_32_heads_have_32_colours(show):
+    page = show(random_maps(["a"], ["b"], layers=1, heads=32))
+    assert len(set(page.each("#heads button", "getComputedStyle(e).backgroundColor")[1:])) == 32
+
+
+def test_choices_show_in_forced_colours(show):
+    page = show(random_maps(SOURCE, TARGET), "#target=1&heads=1", {"forced_colours": True})
+    assert page.evaluate("matchMedia('(forced-colors: active)').matches")
+    look = "getComputedStyle(e).backgroundColor + getComputedStyle(e).borderColor"
+    for group in "#sites", "#layers", "#heads", "#queries", "#maps":
+        (chosen,) = page.each(f"{group} [aria-pressed=true]", look)
+        assert chosen not in page.each(f"{group} [aria-pressed=false]", look)
+
+
 def test_markup_stays_text(show):
     pieces = ["</script>", "<script>window.ran=1</script>", "<!--", "<u>a</u>", "&amp;", "$data"]
     page = show(random_maps(pieces, pieces), model_name="<u>model</u>")
-    assert page.texts(QUERIES) == page.texts("#keys .token") == pieces
+    assert page.texts(QUERIES) == page.texts("#keys bdi") == pieces
     assert page.texts("#source, #model") == ["<u>model</u>", "".join(pieces)]
     assert page.texts("u") == []
     assert page.evaluate("window.ran") is None
@@ -118,21 +203,23 @@ def test_weights_without_a_softmax_keep_their_sign_and_size(show):
     row = maps.encoder.weights[1, 0, 0]
     assert row.min() < -1 and row.max() > 1
     assert_lists(page, maps.encoder.weights[1], 0, [0])
-    assert page.each("#reading span", "e.className == 'negative'") == (row < 0).tolist()
+    assert page.each("#reading span", "e.matches('.negative')") == (row < 0).tolist()
     assert page.each("#unnormalised", "e.hidden") == [False]
 
 
-def test_a_hundred_tokens_in_three_scripts_stay_apart_and_in_view(show):
-    source = ((ARABIC + CHINESE + HINDI) * 10)[:100]
-    maps = random_maps(source, source)
-    page = show(maps)
-    page.point(QUERIES, 99)
-    assert_lists(page, maps.cross.weights[1], 99, [0, 1, 2])
-    tops = page.each("#keys .token", "e.getBoundingClientRect().top")
-    assert min(below - above for above, below in zip(tops, tops[1:])) >= 20
-    boxes = page.each("#reading span", "e.getBoundingClientRect().toJSON()")
-    assert all(0 < box["top"] < 780 and box["right"] < 1280 for box in boxes)
-    assert boxes[0]["left"] > boxes[1]["left"] > boxes[2]["left"]  # Arabic runs right to left
+@pytest.mark.parametrize("width", [360, 880, 920, 1280])
+def test_the_answer_stays_in_view_beside_any_of_100_tokens(show, width):
+    maps = random_maps(LONG, LONG)
+    page = show(maps, screen={"width": width})
+    for query in 99, 50:
+        page.click(QUERIES, query)
+        token, answer, strongest = page.boxes(f"{HELD}, #answer, tbody tr:first-child")
+        assert answer["width"] >= 340 and 0 <= answer["top"] < strongest["bottom"] <= 800
+        assert token["right"] <= answer["left"] or token["bottom"] <= answer["top"]
+    assert_lists(page, maps.cross.weights[1], 50, [0, 1, 2])
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    words = page.boxes("#reading span")
+    assert words[0]["left"] > words[1]["left"] > words[2]["left"]  # Arabic runs right to left
 
 
 def test_a_page_too_large_to_open_is_refused(monkeypatch):

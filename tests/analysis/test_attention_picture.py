@@ -5,8 +5,8 @@ import pytest
 from matplotlib import font_manager, image
 
 from allennlp_t5heads.analysis import fonts
+from allennlp_t5heads.analysis.attention_maps import View
 from allennlp_t5heads.analysis.attention_picture import attention_figure, save_attention_picture
-from allennlp_t5heads.analysis.view import View
 from allennlp_t5heads.errors import InputError
 from support.attention_maps import ARABIC, CHINESE, HINDI, random_maps
 
@@ -27,6 +27,15 @@ def test_each_panel_holds_the_head_that_its_title_names():
         assert numpy.array_equal(axes.images[0].get_array(), maps.cross.weights[layer, head])
     assert texts(panels[2].get_yticklabels()) == ["Das", "Ge", "setz", "</s>"]
     assert texts(panels[2].get_xticklabels()) == ["The", "law", "</s>"]
+
+
+def test_a_pruned_head_keeps_its_column_and_is_marked():
+    maps = random_maps(SOURCE, TARGET, kept=[[0, 2], [2]])
+    panels = attention_figure(maps, maps.view("cross", [0, 1], None)).axes[:-1]
+    assert [axes.get_title("left")[-1] for axes in panels] == ["0", "2", "0", "2"]
+    assert [texts(axes.texts) for axes in panels] == [[], [], ["pruned"], []]
+    with pytest.raises(InputError, match="no head 0. Choose from 2."):
+        maps.view("cross", [1], [0])
 
 
 def test_negative_weights_get_a_scale_centred_on_zero():
@@ -74,8 +83,8 @@ def test_missing_fonts_are_named_once(monkeypatch, caplog, recwarn, tmp_path):
 @pytest.mark.parametrize(
     "choice, message",
     [
-        ({"layers": [2]}, "no layer 2. Choose layers from 0 to 1"),
-        ({"heads": [-1]}, "no head -1. Choose heads from 0 to 2"),
+        ({"layers": [2]}, "no layer 2. Choose from 0, 1"),
+        ({"heads": [-1]}, "no head -1. Choose from 0, 1, 2"),
         ({"site": "self"}, "Choose from encoder, decoder, cross"),
         ({"layers": [0, 1]}, "too large. Choose fewer"),
     ],

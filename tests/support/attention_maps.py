@@ -9,12 +9,13 @@ ARABIC = ["▁الطقس", "▁جميل", "▁اليوم"]
 HINDI = ["▁आज", "▁मौसम", "▁अच्छा", "▁है"]
 
 
-def random_maps(source, target, layers=2, heads=3, encoder_softmax=True):
+def random_maps(source, target, layers=2, heads=3, encoder_softmax=True, kept=None):
     generator = torch.Generator().manual_seed(0)
 
     def site(queries, keys, softmax=True):
         energies = 3 * torch.randn(layers, heads, len(queries), len(keys), generator=generator)
-        return SiteMaps(energies.softmax(-1) if softmax else energies, queries, keys, softmax)
+        weights = energies.softmax(-1) if softmax else energies
+        return SiteMaps(weights, queries, keys, softmax, kept or [list(range(heads))] * layers)
 
     return AttentionMaps(
         *("".join(pieces).replace("▁", " ").strip() for pieces in (source, target)),

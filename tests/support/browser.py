@@ -1,4 +1,4 @@
-"""A headless Chromium with real mouse and keyboard input, over its DevTools pipe."""
+"""A headless Chromium with real mouse, touch and keyboard input, over its DevTools pipe."""
 
 import base64
 import json
@@ -22,7 +22,7 @@ SHIFT = 8
 
 
 class Browser:
-    def __init__(self, profile, width=1280, height=800):
+    def __init__(self, profile):
         as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
         command = [CHROMIUM, *FLAGS, *as_root, f"--user-data-dir={profile}"]
         # Chromium wants the pipe on descriptors 3 and 4.
@@ -37,13 +37,13 @@ class Browser:
         for domain in "Page", "Runtime", "Network":
             self.call(f"{domain}.enable")
         self.call("Emulation.setFocusEmulationEnabled", enabled=True)
-        self.call(
-            "Emulation.setDeviceMetricsOverride",
-            width=width,
-            height=height,
-            deviceScaleFactor=1,
-            mobile=False,
-        )
+
+    def emulate(self, width=1280, height=800, touch=False, forced_colours=False):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": touch}
+        self.call("Emulation.setDeviceMetricsOverride", **size)
+        self.call("Emulation.setTouchEmulationEnabled", enabled=touch)
+        colours = {"name": "forced-colors", "value": "active" if forced_colours else "none"}
+        self.call("Emulation.setEmulatedMedia", features=[colours])
 
     def call(self, method, **params):
         request = {"id": 1, "method": method, "params": params, **self.session}
@@ -65,10 +65,18 @@ class Browser:
     def seen(self, method):
         return [event["params"] for event in self.events if event["method"] == method]
 
-    def open(self, path):
+    def open(self, path, fragment=""):
         self.call("Input.dispatchMouseEvent", type="mouseMoved", x=0, y=0)
         self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
+        self.call("Page.navigate", url=path.as_uri() + fragment)
+        self._wait_until_loaded()
+
+    def reload(self):
+        self.events[:] = [e for e in self.events if e["method"] != "Page.loadEventFired"]
+        self.call("Page.reload")
+        self._wait_until_loaded()
+
+    def _wait_until_loaded(self):
         while not self.seen("Page.loadEventFired"):
             self.events.append(self._receive())
 
@@ -84,12 +92,23 @@ class Browser:
     def texts(self, selector):
         return self.each(selector, "e.textContent")
 
-    def point(self, selector, index):
+    def boxes(self, selector):
+        return self.each(selector, "e.getBoundingClientRect().toJSON()")
+
+    def _centre(self, selector, index):
         box = self.evaluate(
             f"{{ const e = document.querySelectorAll({selector!r})[{index}];"
             "e.scrollIntoView({block: 'nearest'}); e.getBoundingClientRect().toJSON() }"
         )
-        centre = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        return {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+
+    def tap(self, selector, index):
+        centre = self._centre(selector, index)
+        self.call("Input.dispatchTouchEvent", type="touchStart", touchPoints=[centre])
+        self.call("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+
+    def point(self, selector, index):
+        centre = self._centre(selector, index)
         self.call("Input.dispatchMouseEvent", type="mouseMoved", **centre)
         return centre
 

@@ -2,19 +2,98 @@
 // Users' text reaches the page only as text nodes, so markup in it stays text.
 
 const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-const COLOURS = ["#1f6fc4", "#d9620b", "#21883a", "#cf2f3a", "#8453c2", "#0d8794", "#c23d96",
-                 "#8a6d1a"];
-const colour = (head) => COLOURS[head % COLOURS.length];
 const range = (count) => [...Array(count).keys()];
-const LISTED = 5;
+const data = JSON.parse(byId("data").textContent);
 const SPACE = "▁"; // begins a word
-const bare = (piece) => piece.replace(/^▁+/, "") || "␣";
-const isolated = (piece) => element("bdi", "", bare(piece));
+const MAP_PIXELS = data.headCount > 8 ? 36 : 52;
+const FAINTEST_LINE = 0.01;
+const EIGHT_COLOURS = ["#1f6fc4", "#d9620b", "#21883a", "#cf2f3a", "#8453c2", "#0d8794",
+                       "#c23d96", "#8a6d1a"];
 
-const view = { ...data.opening, query: 0, pointing: false, held: false };
+/** [red, green, blue] for each head. Turning by the golden angle keeps neighbours far apart. */
+const colours = range(data.headCount).map((head) => {
+  const pen = document.createElement("canvas").getContext("2d");
+  const turned = `oklch(${[0.57, 0.48, 0.38][head % 3]} 0.17 ${255 + 137.5 * head})`;
+  pen.fillStyle = data.headCount > EIGHT_COLOURS.length ? turned : EIGHT_COLOURS[head];
+  pen.fillRect(0, 0, 1, 1);
+  return pen.getImageData(0, 0, 1, 1).data.slice(0, 3);
+});
+const colour = (head, alpha = 1) => `rgba(${colours[head]}, ${alpha})`;
+
+// What the reader has chosen. No heads means all. The encoder's rows are source tokens and the
+// other sites' are target tokens, so each text has a held and a pointed token of its own.
+const view = { site: "", layer: 0, heads: [], held: {}, pointed: {}, pointing: false };
 const site = () => data.sites[view.site];
-let weight; // (head, query, key) => number, for the layer in view
+const side = () => (view.site === "encoder" ? "source" : "target");
+const layerNumber = () => Math.min(view.layer, site().layers.length - 1);
+const layer = () => site().layers[layerNumber()];
+const query = () => view.held[side()] ?? view.pointed[side()] ?? 0;
+
+function heads() {
+  const chosen = layer().heads.filter((head) => view.heads.includes(head));
+  return chosen.length ? chosen : layer().heads;
+}
+
+// The weights
+
+/** One head's weights for one query. A layer is stored as int16 [kept heads, queries, keys]. */
+function weightsOf(stored, head, query) {
+  if (!stored.multiples) {
+    const text = atob(stored.base64);
+    const bytes = new Uint8Array(text.length);
+    for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+    stored.multiples = new Int16Array(bytes.buffer);
+  }
+  const { queries, keys } = site();
+  const start = (stored.heads.indexOf(head) * queries.length + query) * keys.length;
+  const weights = new Float32Array(keys.length);
+  for (let key = 0; key < keys.length; key++) {
+    weights[key] = stored.step * stored.multiples[start + key];
+  }
+  return weights;
+}
+
+/** For each key, the chosen heads' weights, and the head and value of the strongest. */
+function linksOf(query) {
+  const chosen = heads();
+  const rows = chosen.map((head) => weightsOf(layer(), head, query));
+  return site().keys.map((_, key) => {
+    const values = rows.map((row) => row[key]);
+    const value = values.reduce((best, next) => (Math.abs(next) > Math.abs(best) ? next : best));
+    return { query, key, values, value, head: chosen[values.indexOf(value)] };
+  });
+}
+
+const strength = (value) => Math.abs(value) / layer().scale;
+const strongestFirst = (links) => [...links].sort((a, b) => Math.abs(b.value) - Math.abs(a.value));
+
+// The view in the URL
+
+function readUrl() {
+  const url = new URLSearchParams(location.hash.slice(1));
+  const below = (limit, text) => (/^\d+$/.test(text) && +text < limit ? +text : undefined);
+  view.site = Object.keys(data.sites).find((name) => name === url.get("site")) ?? data.opening.site;
+  view.layer = below(Infinity, url.get("layer")) ?? data.opening.layer;
+  view.heads = url.get("heads")?.split(",").flatMap((text) => below(data.headCount, text) ?? [])
+    ?? data.opening.heads;
+  view.held = {
+    source: below(data.sites.encoder.queries.length, url.get("source")),
+    target: below(data.sites.cross.queries.length, url.get("target")),
+  };
+  showSite();
+}
+
+function writeUrl() {
+  const fields = { site: view.site, layer: view.layer, heads: view.heads.join() || "all" };
+  const pairs = Object.entries({ ...fields, ...view.held }).filter(([, it]) => it !== undefined);
+  try {
+    history.replaceState(null, "", `#${pairs.map((pair) => pair.join("=")).join("&")}`);
+  } catch {
+    // A frame in a notebook has no URL to change.
+  }
+}
+
+// Elements
 
 function element(tag, className = "", ...children) {
   const made = document.createElement(tag);
@@ -23,178 +102,215 @@ function element(tag, className = "", ...children) {
   return made;
 }
 
-function choice(label, pressed, onclick, head) {
-  const button = element("button", "", label);
-  button.setAttribute("aria-pressed", pressed);
-  button.onclick = onclick;
-  if (head !== undefined) button.style.setProperty("--colour", colour(head));
-  return button;
+const bare = (piece) => piece.replace(/^▁+/, "") || "␣";
+const isolated = (piece) => element("bdi", "", bare(piece));
+
+function coloured(target, head) {
+  target.style.setProperty("--colour", colour(head));
+  return target;
 }
 
-/** Replaces a group's buttons, leaving the keyboard focus where it was. */
-function fill(id, buttons) {
-  const old = [...byId(id).querySelectorAll("button")];
-  const focused = old.indexOf(document.activeElement);
-  old.forEach((button) => button.remove());
-  byId(id).append(...buttons);
-  buttons[focused]?.focus({ preventScroll: true });
-}
-
-/** A layer is stored as base64 of little-endian int16 [heads, queries, keys], with a step. */
-function unpack({ weights, step }) {
-  const text = atob(weights);
-  const bytes = new DataView(new ArrayBuffer(text.length));
-  for (let i = 0; i < text.length; i++) bytes.setUint8(i, text.charCodeAt(i));
-  const [rows, columns] = [site().queries.length, site().keys.length];
-  return (head, query, key) =>
-    step * bytes.getInt16(2 * ((head * rows + query) * columns + key), true);
-}
-
-const strength = (value) => Math.abs(value) / site().layers[view.layer].scale;
-const strongestFirst = (links) => [...links].sort((a, b) => Math.abs(b.value) - Math.abs(a.value));
-
-/** For each key, one link from this query for each head in view. */
-const linksOf = (query) => site().keys.map((_, key) =>
-  view.heads.map((head) => ({ key, head, value: weight(head, query, key) })));
-
-function showSite() {
-  const { queries, keys, layers, queryTitle, keyTitle, softmax } = site();
-  view.layer = Math.min(view.layer, layers.length - 1);
-  view.query = Math.min(view.query, queries.length - 1);
-  byId("query-title").textContent = queryTitle;
-  byId("key-title").textContent = keyTitle;
-  byId("unnormalised").hidden = softmax;
-  fill("sites", Object.keys(data.sites).map((name) =>
-    choice(name, name === view.site, () => { view.site = name; showSite(); })));
-  fill("queries", queries.map(queryButton));
-  byId("keys").replaceChildren(...keys.map((label) =>
-    element("div", "token", element("span", "bands"), isolated(label))));
-  // Plain inline spans, so that the browser joins and orders letters as in the text itself.
-  byId("reading").replaceChildren(...keys.flatMap((label) =>
-    [label.startsWith(SPACE) ? " " : "", element("span", "", label === SPACE ? "\u2009" : bare(label))]));
-  showLayer();
-}
-
-function queryButton(label, query) {
-  const button = element("button", "token", isolated(label));
-  const point = () => { Object.assign(view, { query, pointing: true }); showQuery(); };
-  button.onpointermove = () => {
-    if (!view.held && !(view.pointing && view.query === query)) point();
-  };
-  button.onfocus = () => { if (button.matches(":focus-visible")) point(); };
-  button.onclick = () => { view.held = !(view.held && view.query === query); point(); };
-  button.onkeydown = (event) => {
-    const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
-    if (!step) return;
-    event.preventDefault();
-    byId("queries").children[query + step]?.focus();
-  };
-  return button;
-}
-
-function showLayer() {
-  weight = unpack(site().layers[view.layer]);
-  fill("layers", range(site().layers.length).map((layer) =>
-    choice(layer, layer === view.layer, () => { view.layer = layer; showLayer(); })));
-  showHeads();
-}
-
-function showHeads() {
-  const all = range(data.heads);
-  const headButton = (label, head) => choice(label, view.heads.includes(head), (event) => {
-    const toggled = all.filter((other) => view.heads.includes(other) !== (other === head));
-    view.heads = event.shiftKey && toggled.length ? toggled : [head];
-    showHeads();
-  }, head);
-  fill("heads", [
-    choice("all", view.heads.length === data.heads, () => { view.heads = all; showHeads(); }),
-    ...all.map((head) => headButton(head, head)),
-  ]);
-  fill("maps", all.map((head) =>
-    headButton(element("span", "", smallMap(head), `head ${head}`), head)));
-  showQuery();
-}
-
-function smallMap(head) {
-  const canvas = element("canvas");
-  [canvas.width, canvas.height] = [site().keys.length, site().queries.length];
-  const image = new ImageData(canvas.width, canvas.height);
-  const positive = [1, 3, 5].map((at) => parseInt(colour(head).slice(at, at + 2), 16));
-  for (let cell = 0; cell < canvas.width * canvas.height; cell++) {
-    const value = weight(head, Math.floor(cell / canvas.width), cell % canvas.width);
-    if (value > 0) image.data.set(positive, 4 * cell);
-    image.data[4 * cell + 3] = 255 * Math.sqrt(strength(value)); // the root shows faint patterns
-  }
-  canvas.getContext("2d").putImageData(image, 0, 0);
-  return canvas;
-}
-
-function shade(target, head, value) {
-  const alpha = Math.round(170 * strength(value)).toString(16).padStart(2, "0");
-  target.style.backgroundColor = colour(head) + alpha;
+function shade(target, { head, value }) {
+  target.style.backgroundColor = colour(head, 0.65 * strength(value));
+  target.classList.add("shaded");
   target.classList.toggle("negative", value < 0);
   return target;
 }
 
-function showQuery() {
-  const { queries, keys } = site();
-  [...byId("queries").children].forEach((button, query) => {
-    button.classList.toggle("pointed", query === view.query);
-    button.setAttribute("aria-pressed", view.held && query === view.query);
-    button.tabIndex = query === view.query ? 0 : -1;
-  });
-  byId("pointed").textContent = bare(queries[view.query]);
-  const links = linksOf(view.query);
-  links.forEach((byHead, key) => {
-    byId("keys").children[key].firstChild.replaceChildren(
-      ...byHead.map(({ head, value }) => shade(element("i"), head, value)));
-    const { head, value } = strongestFirst(byHead)[0];
-    shade(byId("reading").children[key], head, value);
-  });
-  const listed = strongestFirst(links.flat()).filter(({ value }) => value).slice(0, LISTED);
-  byId("strongest").replaceChildren(...listed.map(({ key, head, value }) =>
-    element("tr", "",
-      element("td", "", value.toFixed(3)),
-      element("td", "", isolated(keys[key])),
-      element("td", "", `position ${key}, head ${head}`))));
-  drawLines();
+/** A button that changes the view. `showChoices` asks `isChosen` whether it is pressed. */
+function choice(label, isChosen, choose) {
+  const onclick = (event) => { choose(event); showChoices(); writeUrl(); };
+  return Object.assign(element("button", "choice", label), { isChosen, onclick });
 }
 
-/** Lines from the token pointed at or, until there is one, from every token. */
-function drawLines() {
-  const canvas = byId("lines");
-  const { queries, keys } = site();
-  const row = byId("keys").firstChild.offsetHeight;
-  const height = row * Math.max(queries.length, keys.length);
-  canvas.style.height = `${height}px`;
-  const width = canvas.clientWidth;
-  [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
-  const pen = canvas.getContext("2d");
-  pen.scale(devicePixelRatio, devicePixelRatio);
-  const single = view.pointing || view.held;
-  const faintest = single ? 0.01 : 0.04;
-  for (const query of single ? [view.query] : range(queries.length)) {
-    const visible = linksOf(query).flat().filter(({ value }) => strength(value) >= faintest);
-    // Heads share a line where they share a key, so the strongest is drawn last.
-    for (const { key, head, value } of strongestFirst(visible).reverse()) {
-      pen.strokeStyle = colour(head);
-      pen.globalAlpha = single ? Math.sqrt(strength(value)) : strength(value);
-      pen.lineWidth = single ? 1 + 3 * strength(value) : 1.5;
-      pen.setLineDash(value < 0 ? [6, 5] : []);
-      pen.beginPath();
-      pen.moveTo(0, (query + 0.5) * row);
-      pen.lineTo(width, (key + 0.5) * row);
-      pen.stroke();
-    }
-  }
+function replaceButtons(id, buttons) {
+  byId(id).replaceChildren(byId(id).firstChild, ...buttons);
 }
+
+function chooseHead(head, event) {
+  const combining = event.shiftKey || byId("combine").checked;
+  const others = view.heads.filter((other) => other !== head);
+  if (!combining) view.heads = [head];
+  else view.heads = view.heads.includes(head) ? others : [...others, head].sort((a, b) => a - b);
+}
+
+// Drawing, from what changes seldom to what changes often
+
+function showSite() {
+  const { queries, keys, layers, queryTitle, keyTitle, softmax } = site();
+  byId("query-title").textContent = queryTitle;
+  byId("key-title").textContent = keyTitle;
+  byId("unnormalised").hidden = softmax;
+  replaceButtons("layers", range(layers.length).map((number) =>
+    choice(number, () => number === layerNumber(), () => { view.layer = number; })));
+  byId("queries").replaceChildren(...queries.map(queryButton));
+  byId("keys").replaceChildren(...keys.map((label) =>
+    element("div", "token", isolated(label), element("small"))));
+  // Plain inline spans, so that the browser joins and orders letters as in the text itself.
+  byId("reading").replaceChildren(...keys.flatMap((label) => [
+    label.startsWith(SPACE) ? " " : "",
+    element("span", "", label === SPACE ? "\u2009" : bare(label)),
+  ]));
+  byId("reading").className = keys.length > 80 ? "long" : "";
+  const rows = Math.max(queries.length, keys.length);
+  byId("lines").setAttribute("viewBox", `0 0 1 ${rows}`);
+  byId("lines").style.setProperty("--rows", rows);
+  showOverview();
+  showChoices();
+}
+
+function queryButton(label, row) {
+  const button = element("button", "token", isolated(label));
+  const point = () => { view.pointed[side()] = row; view.pointing = true; showQuery(); };
+  const hold = (held) => { view.held[side()] = held; point(); writeUrl(); };
+  const isHolding = () => view.held[side()] !== undefined;
+  button.onpointermove = ({ pointerType }) => {
+    if (pointerType !== "touch" && !isHolding() && !(view.pointing && query() === row)) point();
+  };
+  button.onclick = () => hold(view.held[side()] === row ? undefined : row);
+  button.onfocus = () => {
+    if (button.matches(":focus-visible")) hold(isHolding() ? row : undefined);
+  };
+  button.onkeydown = (event) => {
+    const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    if (!step) return;
+    event.preventDefault();
+    byId("queries").children[row + step]?.focus();
+  };
+  return button;
+}
+
+function showOverview() {
+  const numbers = range(data.headCount);
+  const rowOf = (stored, number) => numbers.map((head) => {
+    if (!stored.heads.includes(head)) return element("span", "pruned", "pruned");
+    const isChosen = () => number === layerNumber() && heads().includes(head);
+    const button = choice(smallMap(stored, head), isChosen, (event) => {
+      if (number === layerNumber()) chooseHead(head, event);
+      else Object.assign(view, { layer: number, heads: [head] });
+    });
+    button.title = `layer ${number}, head ${head}`;
+    button.tabIndex = -1; // The keyboard makes the same choices in the bar above.
+    return coloured(button, head);
+  });
+  byId("maps").replaceChildren(
+    element("span", "", "layer"),
+    ...numbers.map((head) => element("span", "", `head ${head}`)),
+    ...site().layers.flatMap((stored, number) =>
+      [element("span", "", number), ...rowOf(stored, number)]));
+}
+
+/** A pixel shows the strongest of the weights that fall in it, so that none is lost. */
+function smallMap(stored, head) {
+  const { queries, keys } = site();
+  const [width, height] = [keys, queries].map(({ length }) => Math.min(length, MAP_PIXELS));
+  const pooled = new Float32Array(width * height);
+  queries.forEach((_, row) => {
+    const first = Math.floor(row * height / queries.length) * width;
+    weightsOf(stored, head, row).forEach((value, key) => {
+      const pixel = first + Math.floor(key * width / keys.length);
+      if (Math.abs(value) > Math.abs(pooled[pixel])) pooled[pixel] = value;
+    });
+  });
+  const image = new ImageData(width, height);
+  pooled.forEach((value, pixel) => {
+    if (value > 0) image.data.set(colours[head], 4 * pixel);
+    // The root makes faint patterns visible.
+    image.data[4 * pixel + 3] = 255 * Math.sqrt(Math.abs(value) / stored.scale);
+  });
+  const canvas = Object.assign(element("canvas"), { width, height });
+  canvas.getContext("2d").putImageData(image, 0, 0);
+  return canvas;
+}
+
+function showChoices() {
+  for (const button of document.querySelectorAll(".choice")) {
+    button.setAttribute("aria-pressed", button.isChosen());
+  }
+  headButtons.forEach((button, head) => {
+    button.disabled = !layer().heads.includes(head);
+    button.title = button.disabled ? "pruned from this layer" : "";
+  });
+  showQuery();
+}
+
+function showQuery() {
+  [...byId("queries").children].forEach((button, row) => {
+    button.classList.toggle("pointed", row === query());
+    button.setAttribute("aria-pressed", row === view.held[side()]);
+    button.tabIndex = row === query() ? 0 : -1;
+  });
+  const links = linksOf(query());
+  for (const link of links) {
+    shade(byId("keys").children[link.key], link).lastChild.textContent = link.value.toFixed(3);
+    shade(byId("reading").children[link.key], link);
+  }
+  const ordered = strongestFirst(links);
+  byId("pointed").textContent = bare(site().queries[query()]);
+  byId("spoken").textContent = ordered.slice(0, 3).map(({ key, value }) =>
+    `, ${bare(site().keys[key])} ${value.toFixed(2)}`).join("");
+  // A text too long for its box scrolls to the strongest word. The last token is often a sink.
+  const word = ordered.find(({ key }) => key < links.length - 1) ?? ordered[0];
+  const reading = byId("reading");
+  reading.scrollTop = reading.children[word.key].offsetTop - reading.clientHeight / 2 + 10;
+  showTable(ordered);
+  showLines(ordered);
+}
+
+function showTable(links) {
+  const chosen = heads();
+  const columns = chosen.length > 1 ? chosen : [];
+  const cell = ({ head, value }, className, ...more) =>
+    shade(element("td", className, value.toFixed(3), ...more), { head, value });
+  document.querySelector("thead").replaceChildren(element("tr", "",
+    element("th", "", "token ", element("small", "", "position")),
+    element("th", "", "strongest"),
+    ...columns.map((head) => coloured(element("th", "", `head ${head}`), head))));
+  document.querySelector("tbody").replaceChildren(...links.map((link) => element("tr", "",
+    element("th", "", isolated(site().keys[link.key]), " ", element("small", "", link.key)),
+    cell(link, "strongest", element("small", "", ` head ${link.head}`)),
+    ...columns.map((head, at) => cell({ head, value: link.values[at] }, "")))));
+}
+
+/** The token's own lines. Until one is pointed at, the others' strongest lie faintly behind. */
+function showLines(links) {
+  const alone = view.pointing || view.held[side()] !== undefined;
+  const others = alone ? [] : range(site().queries.length).filter((row) => row !== query());
+  const behind = others.flatMap((row) => strongestFirst(linksOf(row)).slice(0, 3));
+  const visible = [...links, ...behind].filter(({ value }) => strength(value) >= FAINTEST_LINE);
+  byId("lines").replaceChildren(...visible.reverse().map((link) => {
+    const [own, share] = [link.query === query(), strength(link.value)];
+    const line = document.createElementNS(byId("lines").namespaceURI, "line");
+    const attributes = {
+      x1: 0, y1: link.query + 0.5, x2: 1, y2: link.key + 0.5,
+      stroke: colour(link.head),
+      opacity: own ? Math.sqrt(share) : 0.35 * share,
+      "stroke-width": own ? 1 + 3 * share : 1,
+      "stroke-dasharray": link.value < 0 ? "6 5" : "none",
+    };
+    for (const [name, value] of Object.entries(attributes)) line.setAttribute(name, value);
+    return line;
+  }));
+}
+
+// Start
 
 for (const id of ["model", "source", "target"]) byId(id).textContent = data[id];
 document.title = `Attention: ${data.source}`;
-byId("queries").onpointerleave = () => { view.pointing = false; drawLines(); };
+replaceButtons("sites", Object.keys(data.sites).map((name) =>
+  choice(name, () => name === view.site, () => { view.site = name; showSite(); })));
+const headButtons = range(data.headCount).map((head) => coloured(
+  choice(head, () => heads().includes(head), (event) => chooseHead(head, event)), head));
+const showsAll = () => heads().length === layer().heads.length;
+replaceButtons("heads", [choice("all", showsAll, () => { view.heads = []; }), ...headButtons]);
+byId("maps").style.cssText = `--heads: ${data.headCount}; --map: ${MAP_PIXELS}px`;
+byId("overview").open = innerWidth >= 1200;
+byId("queries").onpointerleave = () => { view.pointing = false; showQuery(); };
 const nav = document.querySelector("nav");
 new ResizeObserver(() => {
-  document.body.style.setProperty("--nav", `${nav.offsetHeight}px`);
-  drawLines();
+  document.documentElement.style.setProperty("--nav", `${nav.offsetHeight}px`);
 }).observe(nav);
-showSite();
+addEventListener("hashchange", readUrl);
+readUrl();
+requestAnimationFrame(() =>
+  document.querySelector("#queries [aria-pressed=true]")?.scrollIntoView({ block: "nearest" }));
