@@ -10,7 +10,7 @@ from typing import Any, Dict, List
 import torch
 from harness import describe_machine, lines, markdown_table
 from sacrebleu.metrics import BLEU, CHRF
-from study_runs import ATTENTION_RUNS, BASELINE, RUNS, TRAINING_RUNS
+from study_runs import ATTENTION_RUNS, BASELINE, TRAINING_RUNS
 
 from allennlp_t5heads import T5HeadsPredictor
 from allennlp_t5heads.analysis.diversity import head_diversity
@@ -141,7 +141,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds multi30k/")
     parser.add_argument("--output", type=Path, default=Path("runs/study"), help="of study_runs.py")
     args = parser.parse_args()
-    archives = {name: args.output / name / "model.tar.gz" for name in RUNS}
+    archives = {
+        name: args.output / name / "model.tar.gz" for name in (*ATTENTION_RUNS, *TRAINING_RUNS)
+    }
     archives = {name: archive for name, archive in archives.items() if archive.exists()}
     if BASELINE not in archives:
         parser.error(f"{args.output} has no finished {BASELINE} run; run study_runs.py first")

@@ -1,6 +1,7 @@
 """Train the runs of the Multi30k study: one recipe, and one change for each run.
 
-Finished runs are skipped and interrupted ones go on. study_report.py then scores them.
+Finished runs are skipped and interrupted ones go on. study_report.py and study_weights.py
+then score them.
 """
 
 import argparse
@@ -45,7 +46,23 @@ TRAINING_RUNS = {
     },
     "scheduled_sampling": {"model.scheduled_sampling": {"type": "linear", "c": 0.3 / 2200}},
 }
-RUNS = {**ATTENTION_RUNS, **TRAINING_RUNS}
+OUTPUT_WEIGHTS, SEEDS = (0, 0.01, 0.1), (1, 2, 3)
+
+
+def weight_run(weight: float, seed: int) -> str:
+    return f"weight_{weight}_seed_{seed}"
+
+
+WEIGHT_RUNS = {
+    weight_run(weight, seed): {
+        "trainer.num_epochs": 4,
+        **dict.fromkeys(["random_seed", "numpy_seed", "pytorch_seed"], seed),
+        **({"model.disagreement": {"terms": ["output"], "weight": weight}} if weight else {}),
+    }
+    for seed in SEEDS
+    for weight in OUTPUT_WEIGHTS
+}
+RUNS = {**ATTENTION_RUNS, **TRAINING_RUNS, **WEIGHT_RUNS}
 
 
 def train(name: str, args: argparse.Namespace) -> None:

@@ -84,9 +84,26 @@ def test_the_table_of_an_archive_shows_the_json_figures(verb, tiny_archive, pair
     assert row[-3:] == [f"{value:.3f}" for value in list(overall.values())[-3:]]
 
 
+def archive_with(folder, path, **changes):
+    """An archive like the checkpoint in `folder`, with another geometry and random weights."""
+    write_archive(random_checkpoint(folder, **changes), path)
+    return path
+
+
+def test_a_pruned_model_shows_its_original_numbers(verb, tiny_checkpoint, pairs_file, tmp_path):
+    kept = {"cross": [[0, 2], [1, 2]]}
+    archive = archive_with(tiny_checkpoint, tmp_path / "pruned.tar.gz", kept_heads=kept)
+    table = verb("heads", archive, pairs_file).stdout
+    rows = [row for row in map(str.split, table.splitlines()) if row[1:2] in (["0"], ["1"])]
+    assert [row[-1] for row in rows] == ["0-2"] * 4 + ["0,2", "1-2"]
+    assert "compare only layers with equally many" in table
+    args = "attention", archive, "--source", SOURCE, "--output", tmp_path / "page.html", "--heads"
+    assert "no head 0. Choose from 1, 2." in verb(*args, 0).stderr
+    assert verb(*args, 2).returncode == 0
+
+
 def test_heads_shows_a_dash_where_there_is_no_softmax(verb, tiny_checkpoint, pairs_file, tmp_path):
-    archive = tmp_path / "fnet.tar.gz"
-    write_archive(random_checkpoint(tiny_checkpoint, encoder_attention="fnet"), archive)
+    archive = archive_with(tiny_checkpoint, tmp_path / "fnet.tar.gz", encoder_attention="fnet")
     rows = map(str.split, verb("heads", archive, pairs_file).stdout.splitlines())
     has_score = {row[0]: row[3] != "-" for row in rows if row[1:2] == ["all"]}
     assert has_score == {"encoder": False, "decoder": True, "cross": True, "all": False}

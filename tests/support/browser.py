@@ -104,8 +104,12 @@ class Browser:
 
     def tap(self, selector, index):
         centre = self._centre(selector, index)
+        self.evaluate("tapped = new Promise(done => addEventListener('click', done)), null")
         self.call("Input.dispatchTouchEvent", type="touchStart", touchPoints=[centre])
         self.call("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+        # The click follows the touch a little later.
+        waiting = "Promise.race([tapped, new Promise(done => setTimeout(done, 10000))])"
+        self.call("Runtime.evaluate", expression=waiting, awaitPromise=True)
 
     def point(self, selector, index):
         centre = self._centre(selector, index)
