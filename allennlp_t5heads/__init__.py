@@ -6,6 +6,7 @@ from allennlp_t5heads.training import checkpointer, schedule
 from allennlp_t5heads import commands, stock_model
 from allennlp_t5heads.attention import multi_head
 from allennlp_t5heads.attention.base import HeadAttention
+from allennlp_t5heads.data import interleaving
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.model import T5HeadsModel
 from allennlp_t5heads.t5_module import T5HeadsModule

@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from allennlp_t5heads.assembly import assemble
-from allennlp_t5heads.data.fields import SOURCE_LENGTHS, TARGET_LENGTHS
 from allennlp_t5heads.decoding.beams import Hypothesis
 from allennlp_t5heads.decoding.notices import OutputNotices
 from allennlp_t5heads.decoding.precision import check_precision, warn_if_slow
@@ -58,6 +57,7 @@ class T5HeadsModel(Model):
         checkpoint_wrapper: Optional[CheckpointWrapper] = None,
         weights_path: Optional[str] = None,
         saved_weights: Optional[str] = None,
+        rouge_stemming: bool = False,
         **kwargs: Any,
     ) -> None:
         """`saved_weights` is not a config key: `load` passes the trained weights' file in it."""
@@ -70,7 +70,7 @@ class T5HeadsModel(Model):
         self.precision = precision
         self.keep_sentinels = keep_sentinels
         names = ["bleu", "chrf"] if metrics is None else metrics
-        self._text_metrics = TextMetrics(names, bleu_tokenizer) if names else None
+        self._text_metrics = TextMetrics(names, bleu_tokenizer, rouge_stemming) if names else None
         objective = Objective(precision, label_smoothing, disagreement, scheduled_sampling)
         if saved_weights is None and self.serialization_dir is not None:
             refuse_distributed_testing(self.serialization_dir)
@@ -81,8 +81,6 @@ class T5HeadsModel(Model):
         self.objective = objective
         if disagreement is not None:
             disagreement.check_suits(self.t5)
-        if saved_weights is None:
-            self._refuse_data_past_position_tables()
         self.t5.wrap_blocks(checkpoint_wrapper, self.ddp_accelerator)
         self.t5.beam_search = build_beam_search(beam_search, self.t5, vocab)
         self.notices = OutputNotices(frozenset() if keep_sentinels else self.tokenizer.sentinel_ids)
@@ -107,12 +105,12 @@ class T5HeadsModel(Model):
         )
         return model.cuda(cuda_device) if cuda_device >= 0 else model
 
-    def _refuse_data_past_position_tables(self) -> None:
-        sides = ((SOURCE_LENGTHS, self.t5.encoder), (TARGET_LENGTHS, self.t5.decoder))
-        for namespace, stack in sides:
-            if namespace in self.vocab.get_namespaces():
-                lengths = self.vocab.get_token_to_index_vocabulary(namespace)
-                stack.check_length(max(map(int, lengths), default=0))
+    def _refuse_data_past_position_tables(self, metadata: Metadata) -> None:
+        """At the first batch, since the reader knows the longest texts in all of the data."""
+        for stack, length in zip(
+            (self.t5.encoder, self.t5.decoder), metadata[0].get("longest", ())
+        ):
+            stack.check_length(length)
 
     def train(self, mode: bool = True) -> "T5HeadsModel":
         if mode:
@@ -127,10 +125,12 @@ class T5HeadsModel(Model):
         source_tokens: TextFieldTensors,
         target_tokens: Optional[TextFieldTensors] = None,
         metadata: Optional[Metadata] = None,
+        **other_fields: Any,  # such as the `interleaving` reader adds
     ) -> Dict[str, Any]:
         source = self._read_tokens(source_tokens, metadata)
         target = None if target_tokens is None else self._read_tokens(target_tokens, metadata)
         metadata = metadata or [{} for _ in source.ids]
+        self._refuse_data_past_position_tables(metadata)
         real = [row for row, about in enumerate(metadata) if not about.get("filler")]
         if 0 < len(real) < len(metadata):
             source = source.rows(real)
@@ -243,7 +243,8 @@ class T5HeadsModel(Model):
             references = [about["references"] for about in metadata]
         else:  # The stock reader keeps only token ids.
             references = [[text] for text in self.texts(target.unpadded())]
-        self._text_metrics(self.texts(predictions.tolist()), references)
+        parts = [about.get("part") for about in metadata]
+        self._text_metrics(self.texts(predictions.tolist()), references, parts)
 
     def make_output_human_readable(self, output_dict: Dict[str, Any]) -> Dict[str, Any]:
         if "predictions" in output_dict:

@@ -8,6 +8,7 @@ import pytest
 import sacrebleu
 import torch.distributed
 from rouge_score import rouge_scorer, tokenizers
+from sklearn.metrics import accuracy_score, f1_score
 
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.metrics import RougeTokenizer, RunningMean, TextMetrics
@@ -39,8 +40,9 @@ def test_bleu_and_chrf_are_sacrebleus_with_varying_references(caplog):
     assert "chrF2|nrefs:var" in caplog.text
 
 
-def test_rouge_is_rouge_scores_on_english_and_takes_the_best_reference():
-    scorer = rouge_scorer.RougeScorer(["rouge1", "rouge2", "rougeL"])
+@pytest.mark.parametrize("stemming", [False, True])
+def test_rouge_is_rouge_scores_on_english_and_takes_the_best_reference(stemming):
+    scorer = rouge_scorer.RougeScorer(["rouge1", "rouge2", "rougeL", "rougeLsum"], stemming)
     expected = {
         name: 100
         * fmean(
@@ -49,7 +51,47 @@ def test_rouge_is_rouge_scores_on_english_and_takes_the_best_reference():
         )
         for name in scorer.rouge_types
     }
-    assert score(["rouge"]) == pytest.approx(expected)
+    assert score(["rouge"], rouge_stemming=stemming) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("between", [" ", "\n"])
+def test_rouge_lsum_compares_sentences_and_stemming_joins_word_forms(between):
+    prediction, reference = ["Dogs barked.", "Cats sleep."], ["Cat sleeps.", "Dog barking."]
+    texts = [between.join(prediction)], [[between.join(reference)]]
+    stemmed = score(["rouge"], *texts, rouge_stemming=True)
+    assert (stemmed["rougeL"], stemmed["rougeLsum"]) == (50, 100)
+    assert score(["rouge"], *texts)["rougeLsum"] == 0
+
+
+def test_accuracy_and_macro_f1_are_scikit_learns():
+    draw = random.Random(0)
+    predictions, truths = draw.choices("abcx", k=200), draw.choices("abcd", [9, 3, 1, 1], k=200)
+    assert score(["accuracy", "macro_f1"], predictions, [[t] for t in truths]) == pytest.approx(
+        {
+            "accuracy": 100 * accuracy_score(truths, predictions),
+            "macro_f1": 100 * f1_score(truths, predictions, average="macro"),
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    "prediction, answers, exact_match, f1",
+    [
+        ("The  Eiffel-Tower!", ["Paris", "eiffeltower"], 100, 100),
+        ("red red house", ["a red barn", "blue"], 0, 40),  # precision 1/3, recall 1/2
+        ("theatre", ["atre"], 0, 0),
+        ("“yes”", ["yes"], 0, 0),  # only ASCII punctuation goes
+        ("the", ["a"], 100, 0),  # version 1.1 gives two empty answers no F1
+    ],
+)
+def test_squad_scores(prediction, answers, exact_match, f1):
+    assert score(["squad"], [prediction], [answers]) == {"exact_match": exact_match, "f1": f1}
+
+
+def test_named_parts_are_scored_alone_and_pooled():
+    metrics = TextMetrics(["accuracy"])
+    metrics(["a", "b", "c", "d"], [["a"], ["x"], ["y", "c"], ["d"]], ["de", "de", "fr", None])
+    assert metrics.get_metric(True) == {"accuracy": 75, "de_accuracy": 50, "fr_accuracy": 100}
 
 
 def test_rouge_tokens_are_the_packages_without_foreign_letters():
@@ -76,7 +118,7 @@ def test_rouge_tokens_in_other_scripts(text, tokens):
 
 def test_rouge_on_chinese():
     # Three of four characters, and one of three bigrams, are shared.
-    expected = {"rouge1": 75, "rouge2": 100 / 3, "rougeL": 75}
+    expected = {"rouge1": 75, "rouge2": 100 / 3, "rougeL": 75, "rougeLsum": 75}
     assert score(["rouge"], ["我爱北京"], [["我在北京"]]) == pytest.approx(expected)
 
 

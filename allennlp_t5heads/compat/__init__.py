@@ -13,6 +13,7 @@ _REPAIRS = (
     "removed_names",
     "stock_tokenizer",
     "loader_workers",
+    "reader_roles",
     "stock_commands",
 )
 

@@ -1,1 +1,1 @@
-"""Data files, the dataset reader and tokenizers."""
+"""From a user's data files to instances: paths, formats, templates and the dataset reader."""

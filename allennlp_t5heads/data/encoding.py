@@ -1,100 +1,104 @@
-"""Texts to token ids within a length limit, and what that loses."""
+"""Texts to token ids within a length limit, and a note of what that loses."""
 
 import logging
 from collections import Counter
-from typing import List, NamedTuple, Optional, Sequence, Set
+from typing import List, NamedTuple, Optional, Sequence
 
-from allennlp_t5heads.data.lines import RECORD_LIMIT, SURROGATE, excerpt, too_long
+from allennlp_t5heads.data.lines import RECORD_LIMIT, SURROGATE, chunks, excerpt, too_long
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
+from allennlp_t5heads.tokenization import TextTokenizer, add_tokens_remedy
 
 logger = logging.getLogger(__name__)
 
-UNKNOWN_REMEDY = (
-    "The model can neither read nor write such text. Use a checkpoint whose vocabulary covers it, "
-    "such as google/mt5-small or google/byt5-small, or replace these characters."
-)
 _MOST_WARNINGS = 10
 
 
-class Damage(NamedTuple):
-    """Positions of the texts that are too long, and of those that hold an unknown token."""
-
-    cut: List[int]
-    unknown: List[int]
+class Encoded(NamedTuple):
+    ids: List[int]  # with the end token, cut or not
+    was_cut: bool
 
 
 class SideEncoder:
-    """Encodes one `side` of the pairs: "source" or "target"."""
+    """Encodes one `side` of the pairs, "source" or "target".
 
-    def __init__(self, side: str, tokenizer: TextTokenizer, max_tokens: Optional[int]) -> None:
+    A text comes in segments. Those at odd places are a template's values, and a text that is too
+    long loses the end of the longest one. A text without values loses its own end.
+    """
+
+    def __init__(
+        self, side: str, tokenizer: TextTokenizer, max_tokens: Optional[int], model_name: str
+    ) -> None:
         self.side = side
         self.limit_key = f"{side}_max_tokens"
-        if max_tokens is not None and max_tokens < 2:
+        if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 2):
             raise InputError(
-                f"`{self.limit_key}` is {max_tokens}, but a text needs a token and the end token. "
-                "Give 2 or more, or null for no limit."
+                f"`{self.limit_key}` is {max_tokens!r}, but a text needs a token and the end "
+                "token. Give 2 or more, or null for no limit."
             )
         self.tokenizer = tokenizer
         self.max_tokens = max_tokens
-        self._known_characters: Set[str] = set()
+        self.model_name = model_name
         self._warnings: "Counter[str]" = Counter()
 
-    def encode(self, texts: Sequence[str]) -> List[List[int]]:
-        """Ids that end with the end token, cut or not, for texts that a summary has covered."""
-        return [self._cut(ids) for ids in self.tokenizer.encode(texts)]
+    def encode(self, texts: Sequence[Sequence[str]]) -> List[Encoded]:
+        rows: List[Encoded] = []
+        shortened = (list(map(self._enough_of, segments)) for segments in texts)
+        for chunk in chunks(shortened, len(texts), lambda segments: sum(map(len, segments))):
+            rows += map(self._fit, chunk, self.tokenizer.encode(list(map("".join, chunk))))
+        return rows
 
-    def encode_and_warn(self, texts: Sequence[str]) -> List[List[int]]:
-        """As `encode`, for texts that come from no file."""
-        for text in texts:
+    def encode_and_warn(self, texts: Sequence[Sequence[str]]) -> List[List[int]]:
+        """The ids of texts that no summary has covered."""
+        wholes = list(map("".join, texts))
+        for text in wholes:
             if len(text) > RECORD_LIMIT:
                 raise too_long(f"The {self.side} {excerpt(text, 40)}")
             # Bytes that a terminal's encoding cannot decode arrive as lone surrogates.
             if SURROGATE.search(text):
                 raise InputError(f"The {self.side} {text[:40]!a} is not valid UTF-8. Convert it.")
-        rows = self.tokenizer.encode(texts)
-        cut, unknown = self._damage_in(rows, range(len(rows)))
+        rows = self.encode(texts)
+        cut = [text for text, row in zip(wholes, rows) if row.was_cut]
         if cut:
             self._warn(
                 "cut",
                 f"{len(cut)} {self.side}(s) truncated to {self.max_tokens} tokens "
-                f"(`{self.limit_key}`), such as {excerpt(texts[cut[0]], 60)}.",
+                f"(`{self.limit_key}`), such as {excerpt(cut[0], 60)}.",
             )
+        unknown = [text for text, row in zip(wholes, rows) if self.tokenizer.unk_id in row.ids]
         if unknown:
-            characters = excerpt(self.tokenizer.unrepresentable(texts[unknown[0]]), 20)
+            characters = self.unknown_characters(unknown[0])
             self._warn(
                 "unknown",
                 f"{len(unknown)} {self.side}(s) with text that the tokenizer cannot represent, "
-                f"such as {characters}. {UNKNOWN_REMEDY}",
+                f"such as {excerpt(characters, 20)}. "
+                + add_tokens_remedy(self.model_name, characters[:20]),
             )
-        return [self._cut(ids) for ids in rows]
+        return [row.ids for row in rows]
 
-    def damage(self, texts: Sequence[str]) -> Damage:
-        """What encoding would lose. Only texts that are long or have doubtful letters are tried."""
-        characters = list(set("".join(texts)) - self._known_characters)
-        rows = zip(characters, self.tokenizer.encode(characters))
-        doubtful = {character for character, ids in rows if self.tokenizer.unk_id in ids}
-        self._known_characters.update(set(characters) - doubtful)
-        # A token covers at least a byte, apart from the leading space mark and the end token.
-        safe_bytes = self.max_tokens - 2 if self.max_tokens else float("inf")
-        suspects = [
-            index
-            for index, text in enumerate(texts)
-            if len(text.encode()) > safe_bytes or (doubtful and not doubtful.isdisjoint(text))
-        ]
-        return self._damage_in(self.tokenizer.encode([texts[i] for i in suspects]), suspects)
+    def unknown_characters(self, text: str) -> str:
+        return self.tokenizer.unrepresentable(self._enough_of(text))
 
-    def _damage_in(self, rows: List[List[int]], positions: Sequence[int]) -> Damage:
-        return Damage(
-            [position for position, ids in zip(positions, rows) if self._is_too_long(ids)],
-            [position for position, ids in zip(positions, rows) if self.tokenizer.unk_id in ids],
-        )
+    def _enough_of(self, text: str) -> str:
+        """A start that is well over the limit, since tokenizing takes 30 times a text's memory."""
+        if self.max_tokens is None:
+            return text
+        size, enough = 32 * self.max_tokens, 2 * self.max_tokens
+        while size < len(text) and len(self.tokenizer.encode([text[:size]])[0]) < enough:
+            size *= 2
+        return text[:size]
 
-    def _is_too_long(self, ids: List[int]) -> bool:
-        return self.max_tokens is not None and len(ids) > self.max_tokens
-
-    def _cut(self, ids: List[int]) -> List[int]:
-        return ids[: self.max_tokens][:-1] + ids[-1:] if self._is_too_long(ids) else ids
+    def _fit(self, segments: Sequence[str], ids: List[int]) -> Encoded:
+        if self.max_tokens is None or len(ids) <= self.max_tokens:
+            return Encoded(ids, False)
+        # A value's tokens lie between the ends of the texts up to it and through it.
+        starts = ["".join(segments[:count]) for count in range(1, len(segments))]
+        ends = [_shared_length(ids, row[:-1]) for row in self.tokenizer.encode(starts)]
+        values = [list(range(start, end)) for start, end in zip(ends[::2], ends[1::2])]
+        dropped = set()
+        while len(ids) - len(dropped) > self.max_tokens and any(values):
+            dropped.add(max(values, key=len).pop())
+        kept = [token for position, token in enumerate(ids) if position not in dropped]
+        return Encoded(kept[:-1][: self.max_tokens - 1] + kept[-1:], True)
 
     def _warn(self, kind: str, message: str) -> None:
         self._warnings[kind] += 1
@@ -102,3 +106,7 @@ class SideEncoder:
             logger.warning(message)
         elif self._warnings[kind] == _MOST_WARNINGS:
             logger.warning(f"{message} This is the last warning of its kind.")
+
+
+def _shared_length(ids: List[int], start: List[int]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(ids, start)) if a != b), len(start))

@@ -1,7 +1,8 @@
 """Light fields for text that is already token ids: no `Token` objects, no indexing step."""
 
+import random
 from array import array
-from typing import Dict, List, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import numpy
 import torch
@@ -10,26 +11,17 @@ from allennlp.data.fields import Field, MetadataField
 
 from allennlp_t5heads.data.lines import excerpt
 
-# Vocabulary namespaces that list the lengths in the data. "labels" keeps them free of padding.
-SOURCE_LENGTHS = "source_length_labels"
-TARGET_LENGTHS = "target_length_labels"
-
 TokenTensors = Dict[str, Dict[str, torch.Tensor]]
 
 
 class TokenIdsField(Field[TokenTensors]):
     """Token ids that batch as a `TextField` with a transformer's indexer does."""
 
-    __slots__ = ["length_namespace", "pad_id", "token_ids"]
+    __slots__ = ["pad_id", "token_ids"]
 
-    def __init__(self, token_ids: Sequence[int], pad_id: int, length_namespace: str) -> None:
+    def __init__(self, token_ids: Sequence[int], pad_id: int) -> None:
         self.token_ids = array("i", token_ids)  # a ninth of the memory of a list
         self.pad_id = pad_id
-        self.length_namespace = length_namespace
-
-    def count_vocab_items(self, counter: Dict[str, Dict[str, int]]) -> None:
-        # The vocabulary is all that a model sees of the data before training starts.
-        counter[self.length_namespace][str(len(self))] += 1
 
     def get_padding_lengths(self) -> Dict[str, int]:
         return {"tokens": len(self)}
@@ -48,7 +40,7 @@ class TokenIdsField(Field[TokenTensors]):
         return {"tokens": {key: torch.stack([row[key] for row in rows]) for key in rows[0]}}
 
     def empty_field(self) -> "TokenIdsField":
-        return TokenIdsField([], self.pad_id, self.length_namespace)
+        return TokenIdsField([], self.pad_id)
 
     def human_readable_repr(self) -> List[int]:
         return self.token_ids.tolist()
@@ -72,11 +64,25 @@ class UnsizedMetadataField(MetadataField):
 class TextInstance(Instance):
     """An instance that prints as its source, since `allennlp predict` shows each one."""
 
-    __slots__ = ["source"]
+    __slots__ = ["redraw"]
 
-    def __init__(self, fields: Dict[str, Field], source: str) -> None:
+    def __init__(self, fields: Dict[str, Field]) -> None:
         super().__init__(fields)
-        self.source = source
+        # From a seed to another source and target of the same lengths.
+        self.redraw: Optional[Callable[[int], Tuple[List[int], List[int]]]] = None
+
+    @property
+    def source(self) -> str:
+        return self.fields["metadata"]["source"]  # type: ignore[index]
+
+    def as_tensor_dict(self, padding_lengths: Any = None) -> Dict[str, Any]:
+        # A loader keeps its instances, but makes their tensors anew in each epoch. The seed comes
+        # from the generator that shuffles, which a recovered run replays.
+        if self.redraw is not None:
+            sides = self.redraw(random.getrandbits(64))
+            for name, ids in zip(("source_tokens", "target_tokens"), sides):
+                self.fields[name].token_ids = array("i", ids)  # type: ignore[attr-defined]
+        return super().as_tensor_dict(padding_lengths)
 
     def __str__(self) -> str:
         return excerpt(self.source, 200)

@@ -8,7 +8,7 @@ import sys
 import zlib
 from contextlib import contextmanager
 from itertools import count
-from typing import IO, Iterator
+from typing import IO, Callable, Iterable, Iterator, List, TypeVar
 
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
@@ -16,6 +16,8 @@ from allennlp_t5heads.files import PathLike
 RECORD_LIMIT = 1_000_000  # characters
 DEFAULT_ENCODING = "utf-8-sig"
 SURROGATE = re.compile("[\ud800-\udfff]")  # half a character, which no tokenizer takes
+
+T = TypeVar("T")
 
 
 def read_lines(path: PathLike, encoding: str = DEFAULT_ENCODING) -> Iterator[str]:
@@ -64,6 +66,24 @@ def open_text(path: PathLike, encoding: str) -> Iterator[IO[str]]:
         raise InputError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def chunks(
+    items: Iterable[T],
+    count: int,
+    size: Callable[[T], int] = len,  # type: ignore[assignment]
+) -> Iterator[List[T]]:
+    """Groups of `count` items, or of fewer if their `size` in characters reaches the limit."""
+    chunk: List[T] = []
+    characters = 0
+    for item in items:
+        chunk.append(item)
+        characters += size(item)
+        if len(chunk) == count or characters >= RECORD_LIMIT:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
 
 
 def extension(path: PathLike) -> str:

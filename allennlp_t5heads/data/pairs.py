@@ -1,59 +1,50 @@
-"""Sources and their references from a data path, whatever its format."""
+"""Sources and their references from a user's files, whatever their format."""
 
 import os
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence
 
-from allennlp_t5heads.data.columns import FieldName, find_columns
-from allennlp_t5heads.data.json_records import (
-    JSON_EXTENSIONS,
+from allennlp_t5heads.data.columns import find_columns
+from allennlp_t5heads.data.findings import Findings
+from allennlp_t5heads.data.lines import DEFAULT_ENCODING, chunks, excerpt, extension, read_lines
+from allennlp_t5heads.data.paths import file_groups
+from allennlp_t5heads.data.records import (
+    RECORD_EXTENSIONS,
+    FieldName,
+    as_plain_json,
     missing_field,
     read_records,
     texts_at,
 )
-from allennlp_t5heads.data.lines import DEFAULT_ENCODING, excerpt, extension, read_lines
-from allennlp_t5heads.data.tables import Table, is_table
+from allennlp_t5heads.data.tables import TABLE_EXTENSIONS, Table, is_table
+from allennlp_t5heads.data.template import Template
 from allennlp_t5heads.errors import InputError
+
+_KEPT_QUOTES = (
+    "A cell is in double quotes, which are kept as text. If a spreadsheet or a CSV writer added "
+    "them, set the reader's `quoting: true`."
+)
+_ABOVE_HEADER = "Rows above the header are left out. If they are data, set `source_field` to 0."
+_EMPTY_SOURCE = (
+    "The source's cell is empty, and another is not. Remove a leading tab, or name the sources' "
+    "column in the reader's `source_field`."
+)
 
 
 class Pair(NamedTuple):
-    source: str
+    source: str  # without the prefix
     references: List[str]  # none of them blank; training uses the first
     line: int = 0
+    path: str = ""
+    part: Optional[str] = None
+    segments: Sequence[str] = ()  # of the source, if a template made it: see `Template.fill`
+    tokens: Sequence[int] = ()  # of raw text, which has these in place of a source
     filler: bool = False  # a copy that only evens out the shards of a distributed run
-
-
-@dataclass
-class Lines:
-    """How many lines something happened on, and the first few of them."""
-
-    count: int = 0
-    first: List[int] = field(default_factory=list)
-
-    def add(self, line: int) -> None:
-        self.count += 1
-        if len(self.first) < 5:
-            self.first.append(line)
-
-    def __str__(self) -> str:
-        numbers = ", ".join(map(str, self.first)) + (
-            " and more" if self.count > len(self.first) else ""
-        )
-        return f"line {numbers}" if self.count == 1 else f"lines {numbers}"
-
-
-@dataclass
-class Findings:
-    """What reading a file showed, beyond its pairs."""
-
-    layout: str = ""
-    skipped: Dict[str, Lines] = field(default_factory=dict)  # by reason
-    quoted: Lines = field(default_factory=Lines)
-
-    def skip(self, reason: str, line: int) -> None:
-        self.skipped.setdefault(reason, Lines()).add(line)
+    # What a record may add in prediction:
+    choices: Optional[List[str]] = None
+    target_prefix: Optional[str] = None
+    carried: Optional[Dict[str, Any]] = None
 
 
 @dataclass(frozen=True)
@@ -66,11 +57,13 @@ class PairFormat:
     target_suffixes: Sequence[str] = ()
     encoding: str = DEFAULT_ENCODING
     quoting: bool = False
+    template: Optional[Template] = None
+    labels: Optional[Dict[str, str]] = None  # from a stored target to the text that it stands for
+    needs_targets: bool = True
     prediction: bool = False
 
     def __post_init__(self) -> None:
-        fields = (self.source_field, *self.target_fields)
-        for name in fields:
+        for name in (self.source_field, *self.target_fields):
             if not (name.strip() if isinstance(name, str) else type(name) is int and name >= 0):
                 raise InputError(
                     f"`source_field` or `target_field` is {name!r}. Give a column's name, its "
@@ -81,65 +74,116 @@ class PairFormat:
         if self.source_suffix is None and self.target_suffixes:
             raise InputError("`target_suffix` is set, so the reader needs `source_suffix` too.")
 
+    @property
+    def source_fields(self) -> List[FieldName]:
+        if self.template is None:
+            return [self.source_field]
+        return [int(name) if name.isdecimal() else name for name in self.template.fields]
+
     def read(self, path: str, findings: Optional[Findings] = None) -> Iterator[Pair]:
-        """Stream the pairs of a data path, noting in `findings` what was left out."""
+        """Stream the pairs of a file, stem or pattern, noting in `findings` what was left out."""
         findings = findings or Findings()
-        kept = 0
-        for pair in self._rows(path, findings):
-            has_source = bool(pair.source.strip())
-            if self.prediction or (has_source and pair.references):
-                kept += 1
-                yield pair
-            elif has_source or pair.references:
-                findings.skip("an empty target" if has_source else "an empty source", pair.line)
-        if not kept and not self.prediction:
-            raise InputError(f"{path} is empty, or none of its rows has a source and a target.")
+        for files in file_groups(path, self.source_suffix, self.target_suffixes):
+            findings.groups.append(files)
+            kept = 0
+            for pair in self._rows(files, findings):
+                has_source = bool(pair.source.strip())
+                if self.prediction or (has_source and (pair.references or not self.needs_targets)):
+                    kept += 1
+                    yield pair
+                elif has_source or pair.references:
+                    reason = "an empty target" if has_source else "an empty source"
+                    findings.skipped[reason].add(pair.path, pair.line)
+            if not kept and not self.prediction:
+                wanted = "a source and a target" if self.needs_targets else "a text"
+                raise InputError(f"{files[0]} is empty, or none of its rows has {wanted}.")
 
-    def source_of(self, record: object, place: str) -> str:
-        """The source in a JSON record. For prediction, the key "source" always serves."""
-        texts = texts_at(record, self.source_field, place)
-        if texts is None and self.prediction:
-            texts = texts_at(record, "source", place)
-        if texts is None:
-            raise missing_field(record, "source_field", self.source_field, place)
-        return " ".join(texts)
-
-    def _rows(self, path: str, findings: Findings) -> Iterator[Pair]:
-        parallel = self._parallel_files(path)
-        if parallel:
-            return self._parallel_rows(parallel)
-        if not os.path.isfile(path):
-            problem = "is not an ordinary file" if os.path.exists(path) else "does not exist"
+    def from_text(
+        self, text: str, targets: Sequence[str] = (), path: str = "", line: int = 0
+    ) -> Pair:
+        """A pair from a source in one piece: a template's only field, or all of it filled in."""
+        if self.template is None or not text.strip():
+            return self._pair([text], targets, path, line)
+        values = self.template.values_in(text)
+        if values is None and len(set(self.template.fields)) > 1:
             raise InputError(
-                f"The data path {path} {problem}. Give a data file, or set the reader's "
-                "`source_suffix` and `target_suffix` if it is the stem of parallel files."
+                f"{_place(path, line)}: {excerpt(text)} does not have the form of the "
+                f"`source_template` {self.template.pattern!r}. Write it in that form, or give its "
+                "fields by name in JSON or in a table."
             )
-        if extension(path) in JSON_EXTENSIONS:
-            return self._json_rows(path)
-        if self.prediction and not is_table(path, self.encoding):
-            findings.layout = "Read as plain text, one source a line."
-            return self._parallel_rows([path])
-        return self._table_rows(path, findings)
+        return self._pair(values or [text] * len(self.source_fields), targets, path, line)
 
-    def _parallel_files(self, path: str) -> List[str]:
-        """The source file and the target files; none if `path` is a data file in its own right."""
-        if self.source_suffix is None:
-            return []
-        # The source file's own name, or the folder of "eng.txt" and "deu.txt", also serves.
-        own_stem = re.sub(re.escape(self.source_suffix) + r"(\.gz)?$", "", path)
-        for stem in (path, own_stem, os.path.join(path, "")):
-            source = _plain_or_gzipped(stem + self.source_suffix)
-            if os.path.isfile(source):
-                targets = [_plain_or_gzipped(stem + suffix) for suffix in self.target_suffixes]
-                if not targets and not self.prediction:
-                    raise InputError(f"{source} has no targets: set the reader's `target_suffix`.")
-                return [source, *(filter(os.path.isfile, targets) if self.prediction else targets)]
-        if os.path.isfile(path):
-            return []
-        raise InputError(
-            f"{path}{self.source_suffix} does not exist. With `source_suffix` set, the data path "
-            "is what the names of the parallel files have in common."
+    def from_record(self, record: Any, path: str = "", line: int = 0) -> Pair:
+        """A pair from a JSON object. In prediction, the key "source" always serves."""
+        place = _place(path, line)
+        values = [texts_at(record, name, place) for name in self.source_fields]
+        whole = texts_at(record, "source", place) if None in values and self.prediction else None
+        if None in values and whole is None:
+            key = "source_field" if self.template is None else "source_template"
+            raise missing_field(record, key, self.source_fields[values.index(None)], place)
+        targets = self._targets_in(record, place)
+        if whole is None:
+            pair = self._pair([" ".join(texts or []) for texts in values], targets, path, line)
+        else:
+            pair = self.from_text(" ".join(whole), targets, path, line)
+        if not self.prediction or not isinstance(record, dict):
+            return pair
+        used = {"choices", "target_prefix", *(self.source_fields if whole is None else ["source"])}
+        return pair._replace(
+            choices=_choices_in(record, place),
+            target_prefix=" ".join(texts_at(record, "target_prefix", place) or []) or None,
+            carried=as_plain_json({key: record[key] for key in record if key not in used}),
         )
+
+    def _targets_in(self, record: Any, place: str) -> List[str]:
+        fields = list(self.target_fields)
+        if fields == ["target"] and "answers" in record and "target" not in record:
+            fields = ["answers"]  # as in SQuAD
+        try:
+            found = [texts_at(record, name, place) for name in fields]
+        except InputError:
+            if self.needs_targets:
+                raise
+            return []  # here it is just another key of the record
+        if found[0] is None and self.needs_targets:
+            raise missing_field(record, "target_field", fields[0], place)
+        return [text for texts in found for text in texts or []]
+
+    def _pair(self, values: Sequence[str], targets: Sequence[str], path: str, line: int) -> Pair:
+        references = [self._label(text, path, line) for text in targets if text.strip()]
+        if self.template is None or not "".join(values).strip():
+            return Pair(values[0], references, line, path)
+        segments = self.template.fill(values)
+        return Pair("".join(segments), references, line, path, segments=segments)
+
+    def _label(self, target: str, path: str, line: int) -> str:
+        if self.labels is None:
+            return target
+        label = self.labels.get(target.strip(), target.strip())
+        if self.needs_targets and label not in self.labels.values():
+            raise InputError(
+                f"{_place(path, line)}: the target {excerpt(target)} is not one of the reader's "
+                f"`target_labels`, {excerpt(', '.join(self.labels), 300)}. Add it, or correct it."
+            )
+        return label
+
+    def _rows(self, files: List[str], findings: Findings) -> Iterator[Pair]:
+        path, kind, suffix = files[0], extension(files[0]), self.source_suffix
+        if suffix is not None and path.endswith((suffix, suffix + ".gz")):
+            if self.needs_targets and len(files) == 1:
+                raise InputError(f"{path} has no targets: set the reader's `target_suffix`.")
+            present = list(filter(os.path.isfile, files))
+            return self._parallel_rows(files if self.needs_targets else present)
+        if kind in RECORD_EXTENSIONS:
+            return (
+                Pair("", [], line, path) if record is None else self.from_record(record, path, line)
+                for line, record in read_records(path, self.encoding)
+            )
+        has_columns = self.needs_targets or kind in TABLE_EXTENSIONS
+        if has_columns or (self.prediction and is_table(path, self.encoding)):
+            return self._table_rows(path, findings)
+        findings.layout = findings.layout or "Read as plain text, one source a line."
+        return self._parallel_rows(files)
 
     def _parallel_rows(self, files: List[str]) -> Iterator[Pair]:
         streams = [read_lines(name, self.encoding) for name in files]
@@ -150,44 +194,56 @@ class PairFormat:
                 sizes = " and ".join(f"{name} has {n:,} lines" for name, n in zip(files, counts))
                 raise InputError(f"{sizes}. Parallel files must match line for line.")
             if lines[0] is not None:
-                yield Pair(lines[0], [text for text in lines[1:] if text and text.strip()], number)
-
-    def _json_rows(self, path: str) -> Iterator[Pair]:
-        for line, record in read_records(path, self.encoding):
-            if record is None:
-                yield Pair("", [], line)
-                continue
-            place = f"{path}, line {line}"
-            source = self.source_of(record, place)
-            targets = [texts_at(record, name, place) for name in self.target_fields]
-            if targets[0] is None and not self.prediction:
-                raise missing_field(record, "target_field", self.target_fields[0], place)
-            yield Pair(source, [t for texts in targets for t in texts or [] if t.strip()], line)
+                yield self.from_text(lines[0], list(filter(None, lines[1:])), files[0], number)
 
     def _table_rows(self, path: str, findings: Findings) -> Iterator[Pair]:
-        fields = [self.source_field, *self.target_fields]
-        names = [name for name in fields if isinstance(name, str)]
+        sources = self.source_fields
+        names = [name for name in (*sources, *self.target_fields) if isinstance(name, str)]
         table = Table(path, self.encoding, self.quoting, names)
-        columns = find_columns(table, fields, needs_targets=not self.prediction)
+        columns = find_columns(table, sources, self.target_fields, self.needs_targets)
         header = columns.header
+        if columns.doubt:
+            findings.doubts[columns.doubt].add(path, header.line if header else 1)
         if header is not None:
-            findings.layout = f"The header is line {header.line}."
+            findings.layout = findings.layout or f"The header is line {header.line}."
         for row in table.rows:
             if header is not None and row.line <= header.line:
+                if row.line < header.line and row.width >= header.width:
+                    findings.doubts[_ABOVE_HEADER].add(path, row.line)
                 continue
             if header is not None and row.cells == header.cells and not self.prediction:
-                findings.skip("the header again", row.line)
+                findings.skipped["the header again"].add(path, row.line)
                 continue
-            source, *targets = columns.texts(table, row)
-            references = [text for text in targets if text]
+            texts = columns.texts(table, row)
+            pair = self._pair(texts[: len(sources)], texts[len(sources) :], path, row.line)
             if not table.quoted and row.looks_quoted:
-                findings.quoted.add(row.line)
-            if not findings.layout and source and (references or self.prediction):
-                shown = " -> ".join(map(excerpt, [source, *references]))
+                findings.doubts[_KEPT_QUOTES].add(path, row.line)
+            if self.prediction and row.width and not pair.source:
+                findings.doubts[_EMPTY_SOURCE].add(path, row.line)
+            if not findings.layout and pair.source and (pair.references or not self.needs_targets):
+                shown = " -> ".join(map(excerpt, [pair.source, *pair.references]))
                 missing = f"No header names {' and '.join(names)}" if names else "No header"
                 findings.layout = f"{missing}, so line {row.line} is read as data: {shown}"
-            yield Pair(source, references, row.line)
+            if self.prediction and header is not None:
+                cells = enumerate(zip_longest(header.cells, row.cells, fillvalue=""))
+                used = columns.indices[: len(sources)]
+                pair = pair._replace(carried={k: v for i, (k, v) in cells if k and i not in used})
+            yield pair
 
 
-def _plain_or_gzipped(path: str) -> str:
-    return path + ".gz" if not os.path.exists(path) and os.path.exists(path + ".gz") else path
+def in_chunks(pairs: Iterable[Pair]) -> Iterator[List[Pair]]:
+    """Groups to tokenize in one call."""
+    return chunks(pairs, 512, lambda pair: len(pair.source) + sum(map(len, pair.references)))
+
+
+def _choices_in(record: Dict[str, Any], place: str) -> Optional[List[str]]:
+    if record.get("choices") is None:
+        return None
+    choices = texts_at(record, "choices", place) if isinstance(record["choices"], list) else None
+    if not choices or not all(choice.strip() for choice in choices):
+        raise InputError(f'{place}: "choices" must be a list of texts, such as ["yes", "no"].')
+    return choices
+
+
+def _place(path: str, line: int) -> str:
+    return f"{path}, line {line}" if path else "An input"

@@ -1,39 +1,31 @@
-"""The `t5heads` dataset reader: streams, shards and tokenizes the pairs of a data path."""
+"""The `t5heads` dataset reader: checks, mixes, shards and tokenizes the parts of a data path."""
 
 import copy
 import logging
-import os
-import uuid
 from dataclasses import replace
-from itertools import islice
-from pathlib import Path
-from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple, Union
+from functools import partial
+from itertools import chain
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Set, Tuple, Union
 
-from allennlp.data import DatasetReader, Field, Instance
+from allennlp.data import DatasetReader, Instance
 
 from allennlp_t5heads.checkpoints import tokenizer_and_prefix
-from allennlp_t5heads.data.encoding import SideEncoder
-from allennlp_t5heads.data.fields import (
-    SOURCE_LENGTHS,
-    TARGET_LENGTHS,
-    TextInstance,
-    TokenIdsField,
-    UnsizedMetadataField,
-)
-from allennlp_t5heads.data.lines import DEFAULT_ENCODING, RECORD_LIMIT
-from allennlp_t5heads.data.pairs import Findings, Pair, PairFormat
-from allennlp_t5heads.data.summary import Ledger, Summary
+from allennlp_t5heads.data import mixing
+from allennlp_t5heads.data.lines import DEFAULT_ENCODING
+from allennlp_t5heads.data.pairs import Pair, in_chunks
+from allennlp_t5heads.data.part import Part
+from allennlp_t5heads.data.paths import as_list, named_paths, plain
+from allennlp_t5heads.data.summary import Summary
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike
 
 logger = logging.getLogger(__name__)
 
-_CHUNK_PAIRS = 512
+Input = Union[str, Dict[str, Any], Pair]  # a text, a JSON record, or what `pairs` yields
 
 
 @DatasetReader.register("t5heads")
 class T5HeadsReader(DatasetReader):
-    """Reads TSV, CSV, JSON Lines, JSON arrays and parallel text. docs/data.md has the keys."""
+    """Reads tables, JSON, Parquet, parallel files and raw text. docs/data.md has the keys."""
 
     def __init__(
         self,
@@ -49,6 +41,12 @@ class T5HeadsReader(DatasetReader):
         quoting: bool = False,
         max_instances: Optional[int] = None,
         serialization_dir: Optional[str] = None,
+        source_template: Optional[str] = None,
+        target_labels: Any = None,
+        group_by_source: bool = False,
+        span_corruption: Any = None,
+        parts: Any = None,
+        mixing_temperature: float = 1.0,
     ) -> None:
         super().__init__(
             max_instances=max_instances,
@@ -56,158 +54,193 @@ class T5HeadsReader(DatasetReader):
             manual_multiprocess_sharding=True,
             serialization_dir=serialization_dir,
         )
-        self._format = PairFormat(
-            source_field=source_field,
-            target_fields=_one_or_several(target_field),
-            source_suffix=source_suffix,
-            target_suffixes=_one_or_several(target_suffix),
-            encoding=encoding,
-            quoting=quoting,
-        )
-        self.tokenizer, self.source_prefix = tokenizer_and_prefix(
+        if not mixing_temperature >= 1:
+            raise InputError(f"`mixing_temperature` is {mixing_temperature}. Give 1 or more.")
+        self.tokenizer, source_prefix = tokenizer_and_prefix(
             model_name, source_prefix, serialization_dir
         )
-        self._sources = SideEncoder("source", self.tokenizer, source_max_tokens)
-        self._targets = SideEncoder("target", self.tokenizer, target_max_tokens)
-        self._summarized = Ledger()
-        self._identity = _run_identity(serialization_dir)
+        keys = dict(
+            source_prefix=source_prefix,
+            source_max_tokens=source_max_tokens,
+            target_max_tokens=target_max_tokens,
+            source_field=source_field,
+            target_field=target_field,
+            source_suffix=source_suffix,
+            target_suffix=target_suffix,
+            encoding=encoding,
+            quoting=quoting,
+            max_instances=max_instances,
+            source_template=source_template,
+            target_labels=plain(target_labels),
+            group_by_source=group_by_source,
+            span_corruption=plain(span_corruption),
+        )
+        # Data outside any named part goes by the reader's own keys, under the name None.
+        self._parts = {
+            name: Part.from_keys({**keys, **own}, self.tokenizer, str(model_name))
+            for name, own in {None: {}, **_checked_parts(plain(parts), keys)}.items()
+        }
+        self._temperature: Optional[float] = mixing_temperature  # None: one part after another
+        self._summaries: Dict[Tuple, Summary] = {}
+        self._longest = [0, 0]  # source and target; its copies for training and scoring share it
+        self._warned_of: Set[Optional[str]] = set()
+
+    @property
+    def source_prefix(self) -> str:
+        return self._parts[None].prefix
+
+    @source_prefix.setter
+    def source_prefix(self, text: str) -> None:
+        self._parts = {**self._parts, None: replace(self._parts[None], prefix=text)}
+
+    @property
+    def labels(self) -> Optional[List[str]]:
+        """The texts of `target_labels`."""
+        return self._parts[None].labels
+
+    def for_training(self) -> "T5HeadsReader":
+        """A copy that trains on every row, also on those that share a source."""
+        return self._copy(Part.for_training, self._temperature)
+
+    def for_evaluation(self) -> "T5HeadsReader":
+        """A copy that reads each part once, and corrupts the same spans each time."""
+        return self._copy(Part.for_evaluation, None)
 
     def for_prediction(self) -> "T5HeadsReader":
         """A copy that reads every row, needs no targets, and leaves them out of instances."""
-        reader = copy.copy(self)
-        reader._format = replace(self._format, prediction=True)
-        reader.max_instances = None
+        reader = self._copy(Part.for_prediction, None)
+        reader.max_instances, reader._longest = None, [0, 0]
         reader._set_distributed_info(None)
         return reader
 
-    def pairs(self, path: PathLike) -> Iterator[Pair]:
+    def summarize(self, data_path: Any) -> List[Summary]:
+        """Check the whole of each part, and log what was found. Each is read for this only once."""
+        paths = named_paths(data_path)
+        absent = [name for name in self._parts if name is not None and name not in paths]
+        if absent and self._temperature is not None:
+            raise InputError(
+                f"The reader has a part {absent[0]!r}, but the data path gives it no data. Name "
+                f"each part's files, as in {{{absent[0]}: 'train.tsv'}}, or remove the part."
+            )
+        keys = [(name, *files) for name, files in paths.items()]
+        new = [key for key in keys if key not in self._summaries]
+        for key in new:
+            self._summaries[key] = summary = self._part(key[0]).summarize(key[0], key[1:])
+            self._longest[:] = map(max, self._longest, summary.longest)
+        summaries = [self._summaries[key] for key in keys]
+        counts = mixing.draws([summary.pairs for summary in summaries], self._temperature or 1)
+        for key, summary, count in zip(keys, summaries, counts):
+            if key in new and self._place()[::2] == (0, 0):
+                summary.log(drawn=count)
+        return summaries
+
+    def pairs(self, path: Any) -> Iterator[Pair]:
         """All the pairs of a data path as text, without the prefix."""
-        self._summarize_once(path)
-        return self._read_pairs(path)
+        sizes = [summary.pairs for summary in self.summarize(path)]
+        readers = [partial(self._pairs_of, *part) for part in named_paths(path).items()]
+        return self._combine(readers, sizes)
 
     def read(self, file_path: Any) -> Iterator[Instance]:
         # The parent's would apply `max_instances` to each shard, and cut the fillers off.
         return self._read(file_path)
 
-    def _read(self, file_path: PathLike) -> Iterator[Instance]:
-        ranks, rank, workers, worker = 1, 0, 1, 0
-        if self._distributed_info is not None:
-            ranks, rank = self._distributed_info.world_size, self._distributed_info.global_rank
-        if self._worker_info is not None:
-            workers, worker = self._worker_info.num_workers, self._worker_info.id
-        if rank == worker == 0:
-            self._summarize_once(file_path)
-        # Ranks take turns first, so a given worker has as many pairs on one rank as on another.
-        padded = _pad_to_multiple(self._read_pairs(file_path), ranks)
-        shard = islice(padded, worker * ranks + rank, None, workers * ranks)
-        for chunk in _chunks(shard):
-            sources = self._sources.encode([self.source_prefix + pair.source for pair in chunk])
-            if self._format.prediction:
-                for pair, source_ids in zip(chunk, sources):
-                    yield self._instance(Pair(pair.source, []), source_ids, None)
-            else:
-                targets = self._targets.encode([pair.references[0] for pair in chunk])
-                yield from map(self._instance, chunk, sources, targets)
+    def _read(self, file_path: Any) -> Iterator[Instance]:
+        for chunk in in_chunks(mixing.share(self.pairs(file_path), *self._place())):
+            instances = {
+                name: self._part(name).instances(
+                    [p for p in chunk if p.part == name], self._longest
+                )
+                for name in dict.fromkeys(pair.part for pair in chunk)
+            }
+            yield from (next(instances[pair.part]) for pair in chunk)
+
+    def to_pair(self, source: Input) -> Pair:
+        """A source as prediction reads it. A record may name its "part"."""
+        if isinstance(source, Pair):
+            return source
+        name = source.get("part") if isinstance(source, dict) and len(self._parts) > 1 else None
+        if name is not None and name not in list(self._parts):
+            raise InputError(f'An input has the "part" {name!r}, but the parts are {self._names}.')
+        pair_format = replace(self._part(name).format, needs_targets=False, prediction=True)
+        read = pair_format.from_text if isinstance(source, str) else pair_format.from_record
+        return read(source)._replace(part=name)  # type: ignore[operator]
 
     def text_to_instance(  # type: ignore[override]
-        self, source: str, target: Union[str, Sequence[str], None] = None
+        self, source: Input, target: Union[str, Sequence[str], None] = None
     ) -> Instance:
         """An instance for a source and, if given, a target or a list of references."""
-        pair = Pair(source, list(_one_or_several(target)))
-        target_ids = self.encode_targets(pair.references[:1])[0] if pair.references else None
-        return self._instance(pair, self.encode_sources([source])[0], target_ids)
+        pair = self.to_pair(source)._replace(references=as_list(target))
+        sides = self.encode_sources([pair]) + self.encode_targets(pair.references[:1])
+        return self._part(pair.part).instance(pair, sides, list(map(len, [*sides, ()][:2])))
 
     def json_to_instance(self, record: Any) -> Instance:
-        """An instance for a line of `allennlp predict`, which has `source_field` or "source"."""
-        source = replace(self._format, prediction=True).source_of(record, "An input line")
-        return self.text_to_instance(source)
+        """An instance for a line of `allennlp predict`."""
+        if isinstance(record, str):
+            raise InputError(f'An input is the text {record[:80]!r}. Write {{"source": "..."}}.')
+        return self.text_to_instance(record)
 
-    def encode_sources(self, texts: Sequence[str]) -> List[List[int]]:
-        """Ids with the prefix, cut to `source_max_tokens`. Warns of whatever is lost."""
-        return self._sources.encode_and_warn([self.source_prefix + text for text in texts])
+    def encode_sources(self, texts: Sequence[Input]) -> List[List[int]]:
+        """Ids with the prefix and template, cut to `source_max_tokens`. Warns of what is lost."""
+        pairs = list(map(self.to_pair, texts))
+        rows = {}
+        for name in dict.fromkeys(pair.part for pair in pairs):
+            part = self._part(name)
+            segments = [part.source_segments(pair) for pair in pairs if pair.part == name]
+            rows[name] = iter(part.sources.encode_and_warn(segments))
+        return [next(rows[pair.part]) for pair in pairs]
 
     def encode_targets(self, texts: Sequence[str]) -> List[List[int]]:
-        """Ids cut to `target_max_tokens`. Warns of whatever is lost."""
-        return self._targets.encode_and_warn(texts)
+        """Ids cut to `target_max_tokens`. Warns of what is lost."""
+        return self._parts[None].targets.encode_and_warn([[text] for text in texts])
 
-    def _instance(
-        self, pair: Pair, source_ids: List[int], target_ids: Optional[List[int]]
-    ) -> Instance:
-        pad_id = self.tokenizer.pad_id
-        fields: Dict[str, Field] = {
-            "source_tokens": TokenIdsField(source_ids, pad_id, SOURCE_LENGTHS)
-        }
-        if target_ids is not None:
-            fields["target_tokens"] = TokenIdsField(target_ids, pad_id, TARGET_LENGTHS)
-        fields["metadata"] = UnsizedMetadataField(
-            {
-                "references": pair.references,
-                "tokenizer": self.tokenizer.fingerprint,
-                "blank": not pair.source.strip(),
-                "filler": pair.filler,
-            }
-        )
-        return TextInstance(fields, pair.source)
+    @property
+    def _names(self) -> str:
+        return ", ".join(filter(None, self._parts))
 
-    def _read_pairs(self, path: PathLike, findings: Optional[Findings] = None) -> Iterator[Pair]:
-        return islice(self._format.read(_one_path(path), findings), self.max_instances)
+    def _part(self, name: Optional[str]) -> Part:
+        if name is not None and name in self._parts:
+            return self._parts[name]
+        default = self._parts[None]
+        marked = [key for key, part in self._parts.items() if part.prefix or part.format.template]
+        if marked and None not in marked and name not in self._warned_of:
+            self._warned_of.add(name)
+            logger.warning(
+                f"The input is in none of the parts ({self._names}), so it gets no prefix. Add "
+                f'"part": "{marked[0]}" to a JSON line, write a data path as '
+                f'\'{{"{marked[0]}": "FILE"}}\', or give --prefix.'
+            )
+        return default
 
-    def _summarize_once(self, path: PathLike) -> None:
-        """Check the whole file first, so that even a lazy loader meets no surprise hours later."""
-        path = _one_path(path)
-        limits = (self._sources.max_tokens, self._targets.max_tokens, self.max_instances)
-        key = (self._identity, os.path.abspath(path), self._format, self.source_prefix, limits)
-        if key in self._summarized:
-            return
-        summary = Summary(path)
-        for chunk in _chunks(self._read_pairs(path, summary.findings)):
-            summary.add(chunk)
-            summary.check(self._sources, [self.source_prefix + p.source for p in chunk], chunk)
-            if not self._format.prediction:
-                summary.check(self._targets, [pair.references[0] for pair in chunk], chunk)
-        summary.log()
-        self._summarized.add(key)
+    def _pairs_of(self, name: Optional[str], paths: List[str]) -> Iterator[Pair]:
+        return (pair._replace(part=name) for pair in self._part(name).pairs(paths))
 
+    def _combine(self, readers: Sequence[mixing.PartReader], sizes: List[int]) -> Iterator[Pair]:
+        if self._temperature is None or len(readers) == 1:
+            return chain.from_iterable(read() for read in readers)
+        return mixing.mixed(readers, sizes, self._temperature)
 
-def _one_or_several(value: Any) -> Tuple[Any, ...]:
-    if value is None:
-        return ()
-    return tuple(value) if isinstance(value, (list, tuple)) else (value,)
+    def _place(self) -> Tuple[int, int, int, int]:
+        """This process's rank of how many, and its loader worker of how many."""
+        ranks, workers = self._distributed_info, self._worker_info
+        rank = (ranks.global_rank, ranks.world_size) if ranks else (0, 1)
+        return rank + ((workers.id, workers.num_workers) if workers else (0, 1))
+
+    def _copy(self, adapt: Callable[[Part], Part], temperature: Optional[float]) -> "T5HeadsReader":
+        reader = copy.copy(self)
+        reader._parts = {name: adapt(part) for name, part in self._parts.items()}
+        reader._temperature, reader._summaries = temperature, {}
+        return reader
 
 
-def _one_path(path: Any) -> str:
-    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
-        raise InputError(f"A data path must name one file, or parallel files' stem, not {path!r}.")
-    return os.path.expanduser(path)
-
-
-def _run_identity(serialization_dir: Optional[str]) -> str:
-    """Equal for the readers of one training run, in whichever process they are built."""
-    config = Path(serialization_dir or "", "config.json")
-    if serialization_dir is None or not config.is_file():
-        return uuid.uuid4().hex
-    return f"{config.absolute()} {config.stat().st_mtime_ns}"  # each start rewrites the file
-
-
-def _pad_to_multiple(pairs: Iterable[Pair], multiple: int) -> Iterator[Pair]:
-    """Repeat the last pair as a filler: ranks drop their batches once one of them runs out."""
-    count = 0
-    for pair in pairs:
-        count += 1
-        yield pair
-    for _ in range(-count % multiple):
-        yield pair._replace(filler=True)
-
-
-def _chunks(pairs: Iterable[Pair]) -> Iterator[List[Pair]]:
-    """Groups to tokenize in one call, bounded in characters as well as in pairs."""
-    chunk: List[Pair] = []
-    characters = 0
-    for pair in pairs:
-        chunk.append(pair)
-        characters += len(pair.source) + sum(map(len, pair.references))
-        if len(chunk) == _CHUNK_PAIRS or characters > RECORD_LIMIT:
-            yield chunk
-            chunk, characters = [], 0
-    if chunk:
-        yield chunk
+def _checked_parts(parts: Any, keys: Dict[str, Any]) -> Dict[Optional[str], Dict[str, Any]]:
+    parts = {} if parts is None else parts
+    if not isinstance(parts, dict) or not all(isinstance(own, dict) for own in parts.values()):
+        raise InputError(f"`parts` is {parts!r}. Write it as {{de: {{source_prefix: '...'}}}}.")
+    for name, own in parts.items():
+        for key in own.keys() - keys.keys():
+            raise InputError(f"`parts.{name}.{key}` is not a key. A part takes {', '.join(keys)}.")
+    # A part's own field or template replaces whichever of the two it would inherit.
+    neither = {"source_field": "source", "source_template": None}
+    return {
+        name: {**neither, **own} if own.keys() & neither else own for name, own in parts.items()
+    }

@@ -1,113 +1,120 @@
-"""The summary of a data file: what was read, skipped, truncated or lost to the vocabulary."""
+"""The summary of a data path: what was read, skipped, truncated or lost to the vocabulary."""
 
-import atexit
-import hashlib
 import logging
-import os
-import shutil
-import tempfile
-from pathlib import Path
-from typing import Dict, List, Sequence
+from array import array
+from typing import Dict, Iterator, List, Optional, Sequence
 
-from allennlp_t5heads.data.encoding import UNKNOWN_REMEDY, SideEncoder
+from allennlp_t5heads.data.encoding import Encoded, SideEncoder
+from allennlp_t5heads.data.findings import Findings, Lines
 from allennlp_t5heads.data.lines import excerpt
-from allennlp_t5heads.data.pairs import Findings, Lines, Pair
+from allennlp_t5heads.data.pairs import Pair
+from allennlp_t5heads.tokenization import add_tokens_remedy
 
 logger = logging.getLogger(__name__)
 
-_LEDGER_VARIABLE = "ALLENNLP_T5HEADS_SUMMARIES"
 _CHARACTERS_SHOWN = 20
+_REMEMBERED_SOURCES = 2**18
 
 
 class Summary:
-    """Counts over the pairs of one data path, logged as one message."""
+    """Counts over the pairs of one part. As a string, it is the message for the user."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(
+        self, name: Optional[str], paths: Sequence[str], sources: SideEncoder, targets: SideEncoder
+    ) -> None:
+        self.title = ("" if name is None else f"{name}: ") + ", ".join(paths)
         self.findings = Findings()
-        self._pairs = 0
-        self._sides: Dict[str, _SideSummary] = {}
+        self.pairs = 0
+        self.longest = [0, 0]  # source and target, in tokens
+        self.notes: List[str] = []
+        self.sides = [SideSummary(sources), SideSummary(targets)]
+        self._repeats = Lines()
 
-    def add(self, pairs: Sequence[Pair]) -> None:
-        self._pairs += len(pairs)
+    def noting_repeats(self, pairs: Iterator[Pair]) -> Iterator[Pair]:
+        """Pass the pairs on, noting each source that came before with another target."""
+        # Tables of a fixed size miss a few repeats in a huge file, but memory does not grow.
+        sources, targets = (array("q", [0]) * _REMEMBERED_SOURCES for _ in range(2))
+        for pair in pairs:
+            source, target = hash(pair.source), hash(tuple(pair.references))
+            slot = source % _REMEMBERED_SOURCES
+            if sources[slot] == source and targets[slot] != target:
+                self._repeats.add(pair.path, pair.line)
+            sources[slot], targets[slot] = source, target
+            yield pair
 
-    def check(self, encoder: SideEncoder, texts: Sequence[str], pairs: Sequence[Pair]) -> None:
-        """Note what `encoder` loses of `texts`, which are one side of `pairs`."""
-        self._sides.setdefault(encoder.side, _SideSummary(encoder)).check(texts, pairs)
-
-    def log(self) -> None:
-        findings, sides = self.findings, self._sides.values()
-        problems = [
-            f"Skipped {lines.count:,} with {reason}: {lines}."
-            for reason, lines in findings.skipped.items()
-        ]
-        problems += [problem for side in sides for problem in side.problems()]
-        if any(side.unknown.count for side in sides):
-            problems.append(UNKNOWN_REMEDY)
-        if findings.quoted.count:
-            problems.append(
-                f"A cell is in double quotes, which are kept as text: {findings.quoted}. "
-                "If a spreadsheet or a CSV writer added them, set the reader's `quoting: true`."
-            )
-        skipped = sum(lines.count for lines in findings.skipped.values())
-        truncated = sum(side.cut.count for side in sides)
-        counts = f"{self._pairs:,} pairs read, {skipped:,} skipped, {truncated:,} texts truncated."
-        details = filter(None, [findings.layout, *problems])
-        level = logging.WARNING if problems else logging.INFO
-        logger.log(level, "\n  ".join([f"{self.path}: {counts}", *details]))
-
-
-class _SideSummary:
-    def __init__(self, encoder: SideEncoder) -> None:
-        self.encoder = encoder
-        self.cut, self.unknown = Lines(), Lines()
-        self._characters: Dict[str, None] = {}
-
-    def check(self, texts: Sequence[str], pairs: Sequence[Pair]) -> None:
-        damage = self.encoder.damage(texts)
-        for index in damage.cut:
-            self.cut.add(pairs[index].line)
-        for index in damage.unknown:
-            self.unknown.add(pairs[index].line)
-            if self.unknown.count <= 100 and len(self._characters) <= _CHARACTERS_SHOWN:
-                found = self.encoder.tokenizer.unrepresentable(texts[index])
-                self._characters.update(dict.fromkeys(found))
-
+    @property
     def problems(self) -> List[str]:
-        side, found = self.encoder.side, []
-        if self.cut.count:
-            found.append(
-                f"{self.cut.count:,} {side}(s) truncated to {self.encoder.max_tokens} tokens, end "
-                f"token kept: {self.cut}. Raise `{self.encoder.limit_key}` to keep them whole."
+        findings, found = self.findings, []
+
+        def note(lines: Lines, what: str, remedy: str = "") -> None:
+            if lines.count:
+                found.append(f"{what}: {lines.show(len(findings.groups) > 1)}. {remedy}".rstrip())
+
+        for reason, lines in findings.skipped.items():
+            note(lines, f"Skipped {lines.count:,} with {reason}")
+        for doubt, lines in findings.doubts.items():
+            note(lines, "Check", doubt)
+        note(
+            self._repeats,
+            f"{self._repeats.count:,} source(s) repeat with another target",
+            "If these are references of one example, set the reader's `group_by_source: true`.",
+        )
+        for side in self.sides:
+            encoder, name = side.encoder, side.encoder.side
+            note(
+                side.cut,
+                f"{side.cut.count:,} {name}(s) truncated to {encoder.max_tokens} tokens, end token "
+                "kept",
+                f"Raise `{encoder.limit_key}` to keep them whole.",
             )
-        if self.unknown.count:
-            characters = excerpt("".join(self._characters), _CHARACTERS_SHOWN)
-            found.append(
-                f"{self.unknown.count:,} {side}(s) with text that the tokenizer cannot represent "
-                f"({characters} become the unknown token): {self.unknown}."
+            characters = "".join(side.unknown_characters)
+            note(
+                side.unknown,
+                f"{side.unknown.count:,} {name}(s) with text that the tokenizer cannot represent "
+                f"({excerpt(characters, _CHARACTERS_SHOWN)} become the unknown token)",
             )
+            note(
+                side.flattened,
+                f"{side.flattened.count:,} {name}(s) with newlines or tabs, which the tokenizer "
+                "drops",
+                add_tokens_remedy(encoder.model_name, "\n\t"),
+            )
+        damaged = [side for side in self.sides if side.unknown.count]
+        if damaged:
+            files = list(dict.fromkeys(name for group in findings.groups for name in group))
+            characters = "".join(damaged[0].unknown_characters)
+            found.append(add_tokens_remedy(damaged[0].encoder.model_name, characters, files))
         return found
 
+    def log(self, drawn: int) -> None:
+        """`drawn` is how many pairs an epoch takes from this part."""
+        if drawn != self.pairs:
+            self.notes.append(f"Mixing draws {drawn:,} pairs from it in each epoch.")
+        logger.log(logging.WARNING if self.problems else logging.INFO, self)
 
-class Ledger:
-    """The summaries that are done, known to this process and to those that it starts.
+    def __str__(self) -> str:
+        skipped = sum(lines.count for lines in self.findings.skipped.values())
+        truncated = sum(side.cut.count for side in self.sides)
+        counts = f"{self.pairs:,} pairs read, {skipped:,} skipped, {truncated:,} texts truncated."
+        details = filter(None, [self.findings.layout, *self.notes, *self.problems])
+        return "\n  ".join([f"{self.title}: {counts}", *details])
 
-    Loader workers are new processes in each epoch, and distributed ranks read again what their
-    parent read, so memory will not do. Entries are files in a folder that the environment names.
-    """
 
-    def __init__(self) -> None:
-        if not os.path.isdir(os.environ.get(_LEDGER_VARIABLE, "")):
-            os.environ[_LEDGER_VARIABLE] = folder = tempfile.mkdtemp(prefix="t5heads-summaries-")
-            atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        self._folder = Path(os.environ[_LEDGER_VARIABLE])
+class SideSummary:
+    """What encoding lost of the sources, or of the targets."""
 
-    def __contains__(self, key: object) -> bool:
-        return self._entry(key).exists()
+    def __init__(self, encoder: SideEncoder) -> None:
+        self.encoder = encoder
+        self.cut, self.unknown, self.flattened = Lines(), Lines(), Lines()
+        self.unknown_characters: Dict[str, None] = {}
 
-    def add(self, key: object) -> None:
-        self._folder.mkdir(exist_ok=True)  # a cleaner may remove it during a long run
-        self._entry(key).touch()
-
-    def _entry(self, key: object) -> Path:
-        return self._folder / hashlib.sha256(ascii(key).encode()).hexdigest()
+    def add(self, text: str, row: Encoded, pair: Pair) -> None:
+        tokenizer = self.encoder.tokenizer
+        if row.was_cut:
+            self.cut.add(pair.path, pair.line)
+        if tokenizer.unk_id in row.ids:
+            self.unknown.add(pair.path, pair.line)
+            if self.unknown.count <= 100 and len(self.unknown_characters) <= _CHARACTERS_SHOWN:
+                self.unknown_characters.update(dict.fromkeys(self.encoder.unknown_characters(text)))
+        if self.encoder.side == "target" and tokenizer.dropped_whitespace(text.strip()):
+            self.flattened.add(pair.path, pair.line)

@@ -55,6 +55,10 @@ class Table:
         sample = list(islice(lines, _SAMPLE_LINES))
         csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
         self.delimiter = _choose_delimiter(sample, names) if self.is_csv else "\t"
+        # Prose has a space after each comma, and a CSV writer does not.
+        self.delimiter_is_punctuation = any(f"{self.delimiter} " in line for line in sample) and (
+            not any(re.search(f"{self.delimiter}\\S", line) for line in sample)
+        )
         rows = self._split(chain(sample, lines))
         self.opening = list(islice(rows, _SAMPLE_LINES))
         self.rows = chain(self.opening, rows)
@@ -94,11 +98,11 @@ class Table:
 
 
 def is_table(path: PathLike, encoding: str) -> bool:
-    """Whether a file is named as a table, or has a tab in most of its opening lines."""
+    """Whether a file is named as a table, or most of its opening lines have a tab amid text."""
     if extension(path) in TABLE_EXTENSIONS:
         return True
     lines = [line for line in islice(read_lines(path, encoding), _SAMPLE_LINES) if line.strip()]
-    return 2 * sum("\t" in line for line in lines) > len(lines)
+    return 2 * sum("\t" in line.strip() for line in lines) > len(lines)
 
 
 def find_header(rows: Sequence[Row], names: Sequence[str]) -> Optional[Row]:

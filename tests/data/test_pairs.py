@@ -1,14 +1,17 @@
 import csv
+import datetime
 import gzip
 import io
 import json
 import random
 
+import pyarrow.parquet
 import pytest
 
-from allennlp_t5heads.data import json_records
+from allennlp_t5heads.data.findings import Findings
 from allennlp_t5heads.data.lines import RECORD_LIMIT
-from allennlp_t5heads.data.pairs import Findings, PairFormat
+from allennlp_t5heads.data.pairs import PairFormat
+from allennlp_t5heads.data.template import Template
 from allennlp_t5heads.data.texts import read_texts
 from allennlp_t5heads.errors import InputError
 
@@ -29,8 +32,13 @@ def write(tmp_path):
     return write
 
 
-def read(path, findings=None, **options):
-    return [pair[:2] for pair in PairFormat(**options).read(str(path), findings)]
+def read(path, findings=None, prediction=False, **options):
+    pair_format = PairFormat(prediction=prediction, needs_targets=not prediction, **options)
+    return [pair[:2] for pair in pair_format.read(str(path), findings)]
+
+
+def lines_by_message(notes):
+    return {message: [line for _, line in lines.first] for message, lines in notes.items()}
 
 
 SAME_PAIRS = {
@@ -57,7 +65,7 @@ SAME_PAIRS = {
 def test_every_form_gives_the_same_pairs(write, name, packing):
     findings = Findings()
     assert read(write(name + packing, SAME_PAIRS[name]), findings) == PAIRS
-    assert not findings.skipped and not findings.quoted.count
+    assert not findings.skipped and not findings.doubts
 
 
 def test_tsv_is_literal_unless_quoting_is_set(write):
@@ -65,7 +73,8 @@ def test_tsv_is_literal_unless_quoting_is_set(write):
     path, findings = write("b.tsv", '"a ""b"""\tc\n"two\nlines"\td\n'), Findings()
     assert read(path, quoting=True) == [('a "b"', ["c"]), ("two\nlines", ["d"])]
     assert read(path, findings)[0] == ('"a ""b"""', ["c"])
-    assert findings.quoted.first == [1, 2]
+    ((warning, lines),) = lines_by_message(findings.doubts).items()
+    assert "`quoting: true`" in warning and lines == [1, 2]
 
 
 @pytest.mark.parametrize("delimiter", ",;")
@@ -91,17 +100,58 @@ def test_a_header_is_looked_for_in_ten_rows_only(write):
     assert len(read(write("b.tsv", "a\tb\n" * 10 + "source\ttarget\nc\td"))) == 12
 
 
-def test_an_unnamed_header_is_shown(write):
+LONG = "A small red house.\tEin Haus.\nA tall green tree.\tEin Baum.\n"
+# What is read for prediction, and a word of the warning if there must be one.
+AMBIGUOUS_TABLES = {
+    "word.tsv": ("house\tHaus\nsource\tQuelle\ntree\tBaum\n", ["house", "source", "tree"], None),
+    "word_alone.tsv": ("house\nsource\ntree\n", ["house", "source", "tree"], None),
+    "word_first.tsv": ("source\tQuelle\ntree\tBaum\n", ["tree"], "taken for a header"),
+    "above.tsv": ("a\tb\nsource\ttarget\nc\td\n", ["c"], "above the header"),
+    "ids.csv": ("id,text\n7,house\n8,tree\n", ["house", "tree"], "headed 'text'"),
+    "pandas.csv": (",Satz\n0,house\n1,tree\n", ["house", "tree"], "headed 'Satz'"),
+    "numbered.tsv": ("1\thouse\n2\ttree\n", ["1", "2"], "all numbers"),
+    "languages.csv": ("en,de\nhouse,Haus\n", ["house"], "taken for a header"),
+    "one_name.csv": ("text\nhouse\n", ["house"], "taken for a header"),
+    "odd_names.tsv": (
+        "Englisch\tDeutsch\n" + LONG,
+        ["Englisch", "A small red house.", "A tall green tree."],
+        "looks like a header",
+    ),
+    "commas.csv": ("Hello, Tom.\nBye, Ann.\n", ["Hello", "Bye"], "name the file .txt"),
+    "indented.txt": ("\thouse\n\ttree\nbush\n", ["\thouse", "\ttree", "bush"], None),
+    "indented.tsv": ("\thouse\n\ttree\n", ["house", "tree"], None),
+    "partly_indented.tsv": ("\tred house\ntree\nbush\n", ["", "tree", "bush"], "leading tab"),
+}
+
+
+@pytest.mark.parametrize("name", AMBIGUOUS_TABLES)
+def test_an_ambiguous_table_is_read_rightly_or_with_a_warning(write, name):
+    text, sources, warning = AMBIGUOUS_TABLES[name]
     findings = Findings()
-    read(write("a.tsv", "en\tde\n" + TSV), findings)
-    assert "line 1 is read as data: 'en' -> 'de'" in findings.layout
+    assert [source for source, _ in read(write(name, text), findings, prediction=True)] == sources
+    assert [warning in doubt and "`source_field`" in doubt for doubt in findings.doubts] == (
+        [True] if warning else []
+    )
+
+
+def test_a_header_with_other_names_is_not_trained_on(write):
+    assert read(write("a.tsv", "en\tde\n" + TSV)) == PAIRS
+    assert read(write("a.tsv", "en\tde\n"), source_field=0, target_fields=[1]) == [("en", ["de"])]
+    with pytest.raises(InputError, match="'id,text'.*`source_field`"):
+        read(write("a.csv", "id,text\n1,house\n"))
+
+
+@pytest.mark.parametrize("text", ["Hello, Tom.\nBye.\n", "Hi, Al.\nHello, Tom.\nBye.\n"])
+def test_a_comma_in_a_file_of_one_column_is_refused(write, text):
+    with pytest.raises(InputError, match="line 1: .*double quotes.*txt"):
+        read(write("a.csv", text), prediction=True)
 
 
 def test_incomplete_rows_are_skipped_and_noted(write):
     findings = Findings()
     text = "source\ttarget\na\t\n\tb\nc\n\nsource\ttarget\nd\te\n"
     assert read(write("a.tsv", text), findings) == [("d", ["e"])]
-    assert {reason: lines.first for reason, lines in findings.skipped.items()} == {
+    assert lines_by_message(findings.skipped) == {
         "an empty target": [2, 4],
         "an empty source": [3],
         "the header again": [6],
@@ -127,18 +177,65 @@ def test_json_paths(write):
         read(path, source_field="t")
 
 
+@pytest.mark.classic
 @pytest.mark.parametrize("indent", [None, 1])
-def test_an_array_streams_through_a_small_window(write, monkeypatch, indent):
-    monkeypatch.setattr(json_records, "RECORD_LIMIT", 150)
+def test_an_array_streams(write, indent):
     draw = random.Random(0)
     texts = ["x" + "".join(draw.choices('é"\\],{', k=draw.randrange(15))) for _ in range(300)]
     content = json.dumps([{"source": text, "target": 1} for text in texts], indent=indent)
-    pairs = PairFormat().read(write("a.json", content[:-1]))
+    pairs = PairFormat().read(write("a.json", content[:-1] + " "))
     read_so_far = [next(pairs) for _ in texts]
     assert [pair.source for pair in read_so_far] == texts
     assert read_so_far[-1].line == (2 + 4 * 299 if indent else 1)
-    with pytest.raises(InputError, match="cut off"):
+    with pytest.raises(InputError, match="Incomplete"):
         next(pairs)
+
+
+def test_an_array_may_hold_pythons_nan(write):
+    rows = [{"source": "a", "target": target} for target in (1.5, float("nan"), "NaN")]
+    assert read(write("a.json", json.dumps(rows, indent=1))) == [("a", ["1.5"]), ("a", ["NaN"])]
+
+
+SQUAD = {
+    "version": "1.1",
+    "data": [
+        {
+            "title": "Hues",
+            "paragraphs": [
+                {
+                    "context": "Grass is green.",
+                    "qas": [
+                        {"id": "q1", "question": "Grass?", "answers": [{"text": "green"}] * 2},
+                        {"id": "q2", "question": "Sky?", "answers": []},
+                    ],
+                }
+            ],
+        }
+    ],
+}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_squad_is_read_as_one_record_a_question(write, indent):
+    path = write("a.json", json.dumps(SQUAD, indent=indent))
+    template = Template("{title}: {question} {context}")
+    assert read(path, template=template) == [("Hues: Grass? Grass is green.", ["green", "green"])]
+    with pytest.raises(InputError, match="id, title, context, question, answers.*source_template"):
+        read(path)
+
+
+@pytest.mark.classic
+def test_parquet_as_the_hub_writes_it(tmp_path):
+    answers = {"text": ["b", "c"], "answer_start": [0, 1]}
+    rows = [{"q": "a", "answers": answers, "label": 1, "day": datetime.date(2020, 1, 2)}] * 300
+    path = tmp_path / "a.parquet"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=100)
+    assert read(path, source_field="q") == [("a", ["b", "c"])] * 300
+    options = {"source_field": "q", "target_fields": ["label"], "labels": {"0": "no", "1": "yes"}}
+    assert read(path, **options)[0] == ("a", ["yes"])
+    pair = next(PairFormat("q", needs_targets=False, prediction=True).read(str(path)))
+    assert pair.carried == {"answers": answers, "label": 1, "day": "2020-01-02"}
+    assert "b" in read_texts(path)
 
 
 BAD_FILES = {
@@ -155,9 +252,14 @@ BAD_FILES = {
     "no_target.jsonl": (JSONL + '{"source": "a"}', "line 3: .*`target_field`"),
     "half_emoji.jsonl": ('{"source": "\\ud83d", "target": "a"}', "line 1: .*surrogate"),
     "deep.jsonl": ('{"a":' * 100_000, "nested too deeply"),
+    "900_deep.jsonl": ('{"a":' * 900 + "1" + "}" * 900, "line 1: .*nested too deeply"),
+    "deep.json": ("[" * 100_000, "line 1: .*nested too deeply"),
+    "half_emoji.json": ('[{"source": "\\ud83d b", "target": "a"}]', "line 1: .*surrogate"),
+    "text.parquet": (TSV, "not a whole Parquet file"),
+    "squad.json": ('{"data": [{"paragraphs": [{"context": "a"}]}]}', "SQuAD.*qas"),
     "strings.json": ('["a"]', "not a JSON object"),
     "typo.json": ('[\n{"source": "a",\n"target" "b"}]', "line 3: .*not valid JSON"),
-    "two_arrays.json": ("[]\n[]", "line 2: .*more follows"),
+    "two_arrays.json": ("[]\n[]", "line 2: .*Additional data"),
     "huge.jsonl": (JSONL + json.dumps({"source": "a" * RECORD_LIMIT}), "line 3: .*limit"),
     "huge.json": (json.dumps([{"source": "a" * RECORD_LIMIT}]), "line 1: .*limit"),
     "huger.json": ('[\n{"source": "' + "a" * 3 * RECORD_LIMIT, "line 2: .*limit"),

@@ -6,34 +6,15 @@ from collections import deque
 
 import pytest
 import torch
-from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
-from allennlp.data import Batch, DataLoader, DatasetReader, Vocabulary
+from allennlp.data import Batch
 from allennlp.data.dataset_readers.dataset_reader import DistributedInfo, WorkerInfo
 from allennlp.models.archival import load_archive
 
-from allennlp_t5heads.data.fields import SOURCE_LENGTHS, TARGET_LENGTHS
 from allennlp_t5heads.errors import InputError
+from support.readers import make_loader
 
 SUMMARY_LOGGER = "allennlp_t5heads.data.summary"
-
-
-@pytest.fixture
-def make_reader(tiny_checkpoint):
-    def make(model_name=tiny_checkpoint, serialization_dir=None, **keys):
-        params = Params({"type": "t5heads", "model_name": str(model_name), **keys})
-        return DatasetReader.from_params(params, serialization_dir=serialization_dir)
-
-    return make
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(text, name="data.tsv"):
-        (tmp_path / name).write_text(text, encoding="utf-8")
-        return str(tmp_path / name)
-
-    return write
 
 
 @pytest.fixture
@@ -50,12 +31,6 @@ def summaries(tmp_path, caplog):
 
 def numbered(count):
     return "".join(f"a {number}\tb {number}\n" for number in range(count))
-
-
-def make_loader(reader, path, **keys):
-    loader = DataLoader.from_params(Params({"quiet": True, **keys}), reader=reader, data_path=path)
-    loader.index_with(Vocabulary())
-    return loader
 
 
 @pytest.mark.classic
@@ -78,6 +53,10 @@ def test_a_batch_is_padded_ids_and_masks(make_reader, make_checkpoint, write, fa
         "references": ["b c", "d"],
         "tokenizer": reader.tokenizer.fingerprint,
         "blank": False,
+        "source": "a",
+        "longest": [len(ids) for ids in reader.tokenizer.encode(["say: e f", "b c"])],
+        "carried": {},
+        **dict.fromkeys(["part", "labels", "choices", "target_prefix"]),
         "filler": False,
     }
 
@@ -91,9 +70,6 @@ def test_truncation_keeps_the_end_token_and_the_whole_reference(
     assert list(instance["source_tokens"].token_ids) == [a, b, end]
     assert list(instance["target_tokens"].token_ids) == [a, b, c, end]
     assert instance["metadata"]["references"] == ["abcdef"]
-    vocabulary = Vocabulary.from_instances([instance])
-    assert list(vocabulary.get_token_to_index_vocabulary(SOURCE_LENGTHS)) == ["3"]
-    assert list(vocabulary.get_token_to_index_vocabulary(TARGET_LENGTHS)) == ["4"]
 
 
 def test_the_summary_comes_before_the_first_instance(make_reader, write, summaries):
@@ -103,16 +79,30 @@ def test_the_summary_comes_before_the_first_instance(make_reader, write, summari
     assert summary.startswith(f"WARNING {path}: 2,002 pairs read, 1 skipped, 1 texts truncated")
     assert "Skipped 1 with an empty target: line 2001." in summary
     assert "truncated to 20 tokens, end token kept: line 2002. Raise `source_max_tokens`" in summary
-    assert "('你好' become the unknown token): line 2003." in summary and "mt5-small" in summary
+    assert "('你好' become the unknown token): line 2003." in summary
+    assert f" extended --data {path}`" in summary
 
 
-@pytest.mark.parametrize("family", ["t5_v1_1", "byt5"])
-def test_the_quick_count_of_cuts_is_exact(make_reader, make_checkpoint, write, summaries, family):
-    reader = make_reader(make_checkpoint(family), source_max_tokens=8)
-    sources = [letter * length for letter in "qü" for length in range(1, 12)]
-    reader.pairs(write("".join(f"{source}\tb\n" for source in sources)))
-    too_long = sum(len(ids) > 8 for ids in reader.tokenizer.encode(sources))
-    assert too_long and f" {too_long} texts truncated" in summaries()[0]
+@pytest.mark.parametrize("family, lost", [("t5_v1_1", True), ("byt5", False)])
+def test_the_summary_counts_dropped_newlines_and_tabs(
+    make_reader, make_checkpoint, write, family, lost
+):
+    rows = [{"source": f"a\n{n}", "target": t} for n, t in enumerate(["b\nc", "b c\n", "b\tc"])]
+    (summary,) = make_reader(make_checkpoint(family)).summarize(write(json.dumps(rows), "a.json"))
+    assert ("2 target(s) with newlines or tabs" in str(summary)) == bool(summary.problems) == lost
+
+
+def test_only_the_start_of_a_huge_text_is_tokenized(make_reader, monkeypatch):
+    reader, text = make_reader(source_max_tokens=16), " " * 3000 + "the red house " * 70_000
+    encode, sizes = type(reader.tokenizer).encode, []
+    expected = reader.tokenizer.encode([text[:4000]])[0][:15] + [reader.tokenizer.eos_id]
+
+    def watched(tokenizer, texts):
+        sizes.extend(map(len, texts))
+        return encode(tokenizer, texts)
+
+    monkeypatch.setattr(type(reader.tokenizer), "encode", watched)
+    assert reader.encode_sources([text]) == [expected] and max(sizes) < 10_000
 
 
 def test_an_error_late_in_the_file_comes_before_the_first_instance(make_reader, write):
@@ -125,18 +115,12 @@ def test_a_lazy_loader_gives_each_pair_each_epoch_and_one_summary(
     make_reader, write, summaries, workers
 ):
     keys = {"batch_size": 4, "max_instances_in_memory": 8, "num_workers": workers}
-    loader = make_loader(make_reader(), write("a\tb\n" * 21), **keys)
+    reader, path = make_reader(), write("a\tb\n" * 21)
+    reader.summarize(path)  # as `allennlp train` does, before there are workers
+    loader = make_loader(reader, path, **keys)
     for _ in range(2):
         assert sum(len(batch["metadata"]) for batch in loader) == 21
     assert [summary.split()[0] for summary in summaries()] == ["INFO"]
-
-
-def test_the_readers_of_one_run_share_a_summary(make_reader, write, summaries, tmp_path):
-    path = write(numbered(3))
-    write("{}", "config.json")
-    for _ in range(2):
-        assert len(list(make_reader(serialization_dir=str(tmp_path)).read(path))) == 3
-    assert len(summaries()) == 1
 
 
 @pytest.mark.parametrize("count, limit", [(1, None), (12, None), (13, None), (20, 7)])

@@ -1,0 +1,139 @@
+"""Templates, labels, grouped references, and what a record adds in prediction."""
+
+import json
+
+import pytest
+
+from allennlp_t5heads.errors import InputError
+
+TEMPLATE = "context: {context} question: {question} {{json}}"
+
+
+def source_ids(instance):
+    return list(instance["source_tokens"].token_ids)
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("a.jsonl", '{"question": "Who?", "context": "Ann {x}.", "target": "Ann"}'),
+        ("a.csv", "Question,target,context\nWho?,Ann,Ann {x}.\n"),
+    ],
+)
+def test_a_template_gives_one_source_in_training_and_prediction(make_reader, write, name, text):
+    reader = make_reader(source_template=TEMPLATE, source_prefix="say: ")
+    filled = "context: Ann {x}. question: Who? {json}"
+    (expected,) = reader.tokenizer.encode(["say: " + filled])
+    assert [source_ids(instance) for instance in reader.read(write(text, name))] == [expected]
+    inputs = [{"question": "Who?", "context": "Ann {x}."}, {"source": filled}, filled]
+    assert reader.encode_sources([*inputs, *reader.pairs(write(text, name))]) == [expected] * 4
+    with pytest.raises(InputError, match="'Who.' does not have the form"):
+        reader.encode_sources(["Who?"])
+
+
+def test_a_plain_text_fills_a_template_of_one_field(make_reader):
+    reader = make_reader(source_template="Is {text} true?")
+    sources = [reader.to_pair(text).source for text in ("this", "Is this true?", " ")]
+    assert sources == ["Is this true?", "Is this true?", " "]
+
+
+@pytest.mark.parametrize(
+    "first, second, limit, expected",
+    [
+        ("a" * 5000, "bbb?", 14, "<aaaaaa|bbb?>"),
+        ("aa", "b" * 30, 11, "<aa|bbbbb>"),
+        ("a" * 30, "b" * 20, 12, "<aaaa|bbbb>"),
+        ("aaa", "bbb", 3, "<|"),
+    ],
+    ids=["first", "second", "both", "no room"],
+)
+def test_the_longest_field_is_cut(make_reader, make_checkpoint, first, second, limit, expected):
+    keys = {"source_template": "<{a}|{b}>", "source_max_tokens": limit}
+    reader = make_reader(make_checkpoint("byt5"), **keys)
+    assert reader.encode_sources([{"a": first, "b": second}]) == reader.tokenizer.encode([expected])
+
+
+def test_a_question_at_the_end_survives_in_subwords(make_reader):
+    reader = make_reader(source_template="the {context} and {question}", source_max_tokens=30)
+    (ids,) = reader.encode_sources([{"context": "red house " * 99, "question": "is it small?"}])
+    (text,) = reader.tokenizer.decode([ids])
+    assert len(ids) == 30 and text.startswith("the red house") and text.endswith("and is it small?")
+
+
+@pytest.mark.parametrize(
+    "labels, references",
+    [
+        ({"0": "no", "1": "yes"}, ["yes", "no"]),
+        ([0, 1], ["1", "0"]),
+        ({"0": "None", "1": "a"}, ["a", "None"]),
+    ],
+)
+def test_labels_stand_for_stored_targets(make_reader, write, labels, references):
+    reader = make_reader(target_labels=labels)
+    instances = list(reader.read(write("a\t1\nb\t0\n")))
+    assert [instance["metadata"]["references"][0] for instance in instances] == references
+    assert instances[0]["metadata"]["labels"] == reader.labels == references[::-1]
+    assert list(instances[0]["target_tokens"].token_ids) == reader.encode_targets(references)[0]
+    unlabelled = write("a\t1\nb\t-1\n", "test.tsv")
+    with pytest.raises(InputError, match="test.tsv, line 2: .*'-1'.*`target_labels`"):
+        next(reader.read(unlabelled))
+    assert len(list(reader.for_prediction().read(unlabelled))) == 2
+
+
+@pytest.mark.parametrize(
+    "keys, message",
+    [
+        ({"source_template": "no field"}, "names no field"),
+        ({"source_template": "{a"}, "`source_template` is"),
+        ({"source_template": '{"key": {a}}'}, "brace of the text twice"),
+        ({"source_template": "{a}", "source_field": "b"}, "only one"),
+        ({"target_labels": ["yes"]}, "two or more"),
+        ({"target_labels": ["你", "好"]}, "same tokens"),
+        ({"parts": {"de": {"prefix": ""}}}, "`parts.de.prefix` is not a key"),
+        ({"parts": ["de"]}, "`parts` is"),
+        ({"mixing_temperature": 0}, "1 or more"),
+        ({"span_corruption": {"density": 15}}, "between 0 and 1"),
+        ({"span_corruption": {"length": 3}}, "`mean_length`"),
+        ({"span_corruption": {}, "target_labels": ["a", "b"]}, "its own targets"),
+    ],
+)
+def test_bad_keys_are_refused_with_a_remedy(make_reader, keys, message):
+    with pytest.raises(InputError, match=message):
+        make_reader(**keys)
+
+
+def test_a_row_without_a_field_is_named(make_reader, write):
+    reader = make_reader(source_template="{a} {b}")
+    path = write('{"a": 1, "b": 2, "target": 3}\n{"a": 1, "target": 3}', "a.jsonl")
+    with pytest.raises(InputError, match='a.jsonl, line 2: .*no "b".*`source_template`'):
+        next(reader.read(path))
+    with pytest.raises(InputError, match="data.tsv .*header with 'a' and 'b'.*line 1 is"):
+        next(reader.read(write("a\ttarget\nx\ty\n")))
+
+
+def test_rows_of_one_source_are_grouped_for_scoring_and_all_trained_on(make_reader, write):
+    path = write("a\tx\nb\ty\na\tz\nb\ty\n")
+    (summary,) = make_reader().summarize(path)
+    assert "1 source(s) repeat with another target: line 3." in str(summary)
+    assert "`group_by_source: true`" in str(summary)
+    reader = make_reader(group_by_source=True)
+    grouped = [pair[:2] for pair in reader.for_evaluation().pairs(path)]
+    assert grouped == [("a", ["x", "z"]), ("b", ["y", "y"])]
+    assert len(list(reader.for_training().read(path))) == 4
+
+
+def test_a_record_brings_choices_a_prefix_and_its_other_keys(make_reader, write):
+    reader = make_reader().for_prediction()
+    others = {"id": 7, "weight": 0.5, "tags": {"a": [True, None]}, "target": {"odd": 1}}
+    record = {"source": "a", "choices": ["b", "c"], "target_prefix": "d", **others}
+    for instance in [
+        reader.json_to_instance(record),
+        *reader.read(write(json.dumps(record), "a.json")),
+    ]:
+        about = instance["metadata"]
+        assert (about["choices"], about["target_prefix"]) == (["b", "c"], "d")
+        assert json.dumps(about["carried"]) == json.dumps(others)
+    (instance,) = reader.read(write("id\tsource\n007\ta\n"))
+    assert instance["metadata"]["carried"] == {"id": "007"}
+    with pytest.raises(InputError, match='"choices" must be a list'):
+        reader.json_to_instance({"source": "a", "choices": "b"})
