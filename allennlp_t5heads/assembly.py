@@ -1,6 +1,7 @@
 """From the keys of a config's `model` block to a module with its weights, and its tokenizer."""
 
 import logging
+import os
 import re
 import zipfile
 from pathlib import Path
@@ -9,7 +10,10 @@ from typing import Any, Dict, Mapping, Optional, Tuple
 from allennlp.common.util import is_global_primary
 
 from allennlp_t5heads.checkpoints import open_source
-from allennlp_t5heads.checkpoints.bundle import has_bundle, write_bundle
+from allennlp_t5heads.checkpoints.adapter import fingerprint, require_same_base
+from allennlp_t5heads.checkpoints.bundle import has_bundle, read_manifest, write_bundle
+from allennlp_t5heads.checkpoints.checkpoint import weights_of
+from allennlp_t5heads.checkpoints.location import Location
 from allennlp_t5heads.checkpoints.overrides import override, refuse_change, without_precomputation
 from allennlp_t5heads.checkpoints.source import Source
 from allennlp_t5heads.checkpoints.vocabulary import with_vocab_size
@@ -19,6 +23,7 @@ from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.t5_module import T5HeadsModule, find_module_class
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
+from allennlp_t5heads.training.adapters import Lora
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +35,15 @@ def assemble(
     weights_path: Optional[PathLike] = None,
     serialization_dir: Optional[PathLike] = None,
     saved_weights: Optional[PathLike] = None,
+    lora: Optional[Lora] = None,
 ) -> Tuple[T5HeadsModule, TextTokenizer]:
     """With `saved_weights`, `serialization_dir` is a trained model that is being loaded.
 
-    Without them, it is a run that starts or recovers, and that gets a bundle.
+    Without them, it is a run that starts or recovers, and that gets a bundle. A trained model comes
+    with its adapter merged, so it takes no `lora`.
     """
     run = None if serialization_dir is None or saved_weights else Path(serialization_dir)
-    if run is not None:
+    if run is not None and lora is None:
         saved_weights = _latest_checkpoint(run)
     name, base_name = model_name, None
     if serialization_dir and saved_weights:
@@ -44,6 +51,8 @@ def assemble(
     from_scratch = not saved_weights and not load_weights
     if from_scratch and weights_path is not None:
         raise InputError("weights_path is set, but load_weights is false. Remove one of them.")
+    if from_scratch and lora is not None:
+        raise InputError("lora is set, but load_weights is false. Remove one of them.")
     changes = dict(module or {})
     with open_source(name, with_weights=not from_scratch, base_name=base_name) as source:
         module_type = changes.pop("type", source.module_type)
@@ -54,7 +63,10 @@ def assemble(
         tokenizer = source.tokenizer
     _check_tokenizer(t5.geometry, tokenizer, source.name)
     if run is not None:
-        _begin_run(run, t5, module_type, tokenizer)
+        record = lora and _lora_record(run, lora, t5, source, weights_path)
+        _begin_run(run, t5, module_type, tokenizer, record)
+    if lora is not None:
+        lora.attach(t5)
     return t5, tokenizer
 
 
@@ -124,7 +136,35 @@ def _check_tokenizer(geometry: Geometry, tokenizer: TextTokenizer, origin: str) 
         logger.warning("%s The rest are <extra_id_N> tokens, which texts must not hold.", problem)
 
 
-def _begin_run(run: Path, t5: T5HeadsModule, module_type: str, tokenizer: TextTokenizer) -> None:
+def _lora_record(
+    run: Path, lora: Lora, t5: T5HeadsModule, base: Source, weights_path: Optional[PathLike]
+) -> Dict[str, Any]:
+    """What turns a checkpoint of the adapter alone back into a model."""
+    if t5.geometry.vocab_size != base.geometry.vocab_size:
+        raise InputError(
+            "With lora, the base model stays as it is, so module.vocab_size cannot grow. "
+            "Run `allennlp t5heads add-tokens` first."
+        )
+    weights, name = weights_of(t5), base.location.lasting_name
+    if has_bundle(run):
+        require_same_base(weights, read_manifest(Location(str(run), run))["lora"], str(run))
+    path = weights_path and os.path.abspath(weights_path)
+    repository, _, revision = (name, "", "") if os.path.exists(name) else name.partition("@")
+    return {
+        **lora.settings,
+        "base_model_name_or_path": repository,
+        "revision": revision or None,
+        "base": {"name": name, "weights_path": path, "fingerprint": fingerprint(weights)},
+    }
+
+
+def _begin_run(
+    run: Path,
+    t5: T5HeadsModule,
+    module_type: str,
+    tokenizer: TextTokenizer,
+    lora: Optional[Dict[str, Any]],
+) -> None:
     t5.refuse_training_if_precomputed()
     # A mapped file is aligned unlike fresh memory, which changes how products round, and so a
     # recovered run would drift.
@@ -132,7 +172,9 @@ def _begin_run(run: Path, t5: T5HeadsModule, module_type: str, tokenizer: TextTo
         mapped, weight.data = weight.data, weight.data.clone()
         release_file_pages(mapped)
     if is_global_primary() and not has_bundle(run):
-        write_bundle(run, module_type, t5.geometry, tokenizer, generation=t5.generation_config)
+        write_bundle(
+            run, module_type, t5.geometry, tokenizer, generation=t5.generation_config, lora=lora
+        )
 
     # AllenNLP is about to warn that vocabulary/ is not empty, though only the bundle is in it.
     def drop_once(record: logging.LogRecord) -> bool:

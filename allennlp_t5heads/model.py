@@ -23,6 +23,7 @@ from allennlp_t5heads.decoding.searcher import Searcher
 from allennlp_t5heads.decoding.settings import build_beam_search
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.metrics import RunningMean, TextMetrics
+from allennlp_t5heads.training.adapters import Lora, save_only_what_trains
 from allennlp_t5heads.training.disagreement import Disagreement
 from allennlp_t5heads.training.objective import Losses, Objective, Tokens, explain_bad_loss
 from allennlp_t5heads.training.run_folder import refuse_distributed_testing
@@ -58,6 +59,7 @@ class T5HeadsModel(Model):
         weights_path: Optional[str] = None,
         saved_weights: Optional[str] = None,
         rouge_stemming: bool = False,
+        lora: Optional[Lora] = None,
         **kwargs: Any,
     ) -> None:
         """`saved_weights` is not a config key: `load` passes the trained weights' file in it."""
@@ -74,9 +76,18 @@ class T5HeadsModel(Model):
         objective = Objective(precision, label_smoothing, disagreement, scheduled_sampling)
         if saved_weights is None and self.serialization_dir is not None:
             refuse_distributed_testing(self.serialization_dir)
+        lora = None if saved_weights else lora
         self.t5, self.tokenizer = assemble(
-            model_name, module, load_weights, weights_path, self.serialization_dir, saved_weights
+            model_name,
+            module,
+            load_weights,
+            weights_path,
+            self.serialization_dir,
+            saved_weights,
+            lora,
         )
+        if lora is not None:
+            save_only_what_trains(self)
         self.generation_config = self.t5.generation_config
         self.objective = objective
         if disagreement is not None:

@@ -86,9 +86,9 @@ class T5HeadsModule(EncoderDecoder, T5):
             if not load_weights:
                 geometry = without_precomputation(source.geometry).replace(**changes)
                 return cls.from_geometry(geometry, **kwargs)
-            stored, weights, _ = source.read_weights(weights_path, overridden=changes)
-        geometry = override(stored, changes, source.name)
-        return build_module(cls, geometry, weights, source.name, **kwargs)
+            stored = source.read_weights(weights_path, overridden=changes)
+        geometry = override(stored.geometry, changes, source.name)
+        return build_module(cls, geometry, stored.tensors, source.name, **kwargs)
 
     def wrap_blocks(self, *wrappers: Any) -> None:
         """Apply gradient checkpointing or sharding to each block. `None` is skipped."""

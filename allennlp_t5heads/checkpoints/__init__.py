@@ -2,10 +2,9 @@
 
 from allennlp_t5heads.checkpoints.archive import write_archive
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
-from allennlp_t5heads.checkpoints.export import write_folder
+from allennlp_t5heads.checkpoints.export import write_adapter, write_folder
 from allennlp_t5heads.checkpoints.opening import (
     archive_run,
-    is_t5_run,
     open_model,
     open_source,
     read_checkpoint,
@@ -15,11 +14,11 @@ from allennlp_t5heads.checkpoints.opening import (
 __all__ = [
     "Checkpoint",
     "archive_run",
-    "is_t5_run",
     "open_model",
     "open_source",
     "read_checkpoint",
     "tokenizer_and_prefix",
+    "write_adapter",
     "write_archive",
     "write_folder",
 ]

@@ -14,7 +14,7 @@ from typing import Iterator
 from allennlp.common.meta import META_NAME, Meta
 from allennlp.data import Vocabulary
 
-from allennlp_t5heads.checkpoints.bundle import MANIFEST, write_bundle
+from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER, MANIFEST, write_bundle
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.location import refuse_lfs_pointer
 from allennlp_t5heads.checkpoints.weight_names import MODULE_PREFIX, with_aliases
@@ -56,7 +56,10 @@ def _write_files(checkpoint: Checkpoint, folder: Path) -> None:
         checkpoint.geometry,
         checkpoint.tokenizer,
         generation=checkpoint.generation,
+        lora=checkpoint.adapter and checkpoint.adapter.settings,
     )
+    if checkpoint.adapter:
+        checkpoint.adapter.save_tensors(folder / BUNDLE_FOLDER)
     weights = with_aliases(checkpoint.weights)
     state = {MODULE_PREFIX + name: tensor for name, tensor in weights.items()}
     save_tensors({**state, **checkpoint.other_weights}, folder / WEIGHTS_FILE)

@@ -1,10 +1,11 @@
 """A whole model as one value. Readers make it, operations replace it, and writers store it."""
 
 import dataclasses
-from typing import Any, Dict, Mapping, Type, TypeVar
+from typing import Any, Dict, Mapping, Optional, Type, TypeVar
 
 from torch import Tensor
 
+from allennlp_t5heads.checkpoints.adapter import Adapter
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
@@ -27,6 +28,7 @@ class Checkpoint:
     # What else an archive holds: vocabulary and included files, and a Model subclass's weights.
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     other_weights: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    adapter: Optional[Adapter] = None  # a record of what has been merged into the weights
 
     @property
     def prefix(self) -> str:
@@ -46,6 +48,8 @@ class Checkpoint:
         return build_module(module_class, self.geometry, self.weights, self.name, **options)
 
     def replace(self, **changes: Any) -> "Checkpoint":
+        if "weights" in changes:
+            changes.setdefault("adapter", None)  # It does not describe the new weights.
         return dataclasses.replace(self, **changes)
 
     def with_module(self, module: EncoderDecoder) -> "Checkpoint":

@@ -6,14 +6,18 @@ from pathlib import Path
 from typing import Any, Dict, List, Mapping, Type
 
 import torch
-from safetensors.torch import save_file
 
+from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint, build_module
 from allennlp_t5heads.checkpoints.location import Location
 from allennlp_t5heads.checkpoints.overrides import ATTENTION_KEYS
 from allennlp_t5heads.checkpoints.source import GENERATION_FILE, PublishedSource
 from allennlp_t5heads.checkpoints.transformers_format import CONFIG_KEYS
-from allennlp_t5heads.checkpoints.weight_files import PICKLE_FILE, SAFETENSORS_FILE
+from allennlp_t5heads.checkpoints.weight_files import (
+    PICKLE_FILE,
+    SAFETENSORS_FILE,
+    write_safetensors,
+)
 from allennlp_t5heads.checkpoints.weight_names import (
     DECODER_EMBEDDINGS,
     EMBEDDINGS,
@@ -63,15 +67,16 @@ def write_folder(
     require_expressible(checkpoint.geometry)
     with new_folder(path, force, reads) as folder:
         expected = _probe_logits(checkpoint.build(module_class))
-        write_json(folder / "config.json", _config(checkpoint.geometry))
-        write_json(folder / GENERATION_FILE, _generation_config(checkpoint))
+        _write_json(folder / "config.json", _config(checkpoint.geometry))
+        _write_json(folder / GENERATION_FILE, _generation_config(checkpoint))
         checkpoint.tokenizer.save(folder)
         tensors = {their_name(name): tensor for name, tensor in _t5_weights(checkpoint).items()}
         # transformers 4.20 reads only the pickle; later releases prefer safetensors.
         save_tensors(tensors, folder / PICKLE_FILE)
         write_safetensors(folder / SAFETENSORS_FILE, tensors)
-        geometry, written, _ = PublishedSource(Location(str(path), folder)).read_weights()
-        error = _probe_logits(build_module(EncoderDecoder, geometry, written, str(path))) - expected
+        written = PublishedSource(Location(str(path), folder)).read_weights()
+        module = build_module(EncoderDecoder, written.geometry, written.tensors, str(path))
+        error = _probe_logits(module) - expected
         if not error.abs().max() <= _TOLERANCE * expected.abs().max():
             raise InputError(
                 f"As a T5 of transformers, {checkpoint.name} would give other logits (by up to "
@@ -80,15 +85,31 @@ def write_folder(
     _say_what_changed(checkpoint, path)
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_adapter(
+    checkpoint: Checkpoint, path: PathLike, force: bool = False, reads: Reads = ()
+) -> None:
+    """Write the folder that peft loads onto transformers' copy of the base model."""
+    adapter, geometry = checkpoint.adapter, checkpoint.geometry
+    if adapter is None:
+        raise InputError(
+            f"{checkpoint.name} has no adapter: it was not trained with model.lora, or its weights "
+            "have been changed since, as by averaging. Export it without --adapter."
+        )
+    require_expressible(geometry)
+    if geometry.kept_heads or any(_scales_energies(geometry, site) for site in SITES):
+        raise InputError(
+            f"{checkpoint.name} has pruned heads or scale_energies, so its adapter fits no model "
+            "of transformers. Export it without --adapter."
+        )
+    with new_folder(path, force, reads) as folder:
+        settings = {key: value for key, value in adapter.settings.items() if key != "base"}
+        _write_json(folder / ADAPTER_CONFIG, settings)
+        adapter.save_tensors(folder)
+        checkpoint.tokenizer.save(folder)
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-
-
-def write_safetensors(path: Path, tensors: Tensors) -> None:
-    path.touch()
-    mode = path.stat().st_mode  # safetensors would let only the owner read the file
-    save_file(tensors, str(path), metadata={"format": "pt"})
-    path.chmod(mode)
 
 
 def require_expressible(geometry: Geometry) -> None:
@@ -176,10 +197,9 @@ def _t5_weights(checkpoint: Checkpoint) -> Tensors:
         tensors[DECODER_EMBEDDINGS] = tensors[EMBEDDINGS].clone()
     size = geometry.attention_head_size
     for site in SITES:
-        block = getattr(geometry, f"{site}_attention", {})
         for layer in range(geometry.num_layers(site)):
             attention = _ATTENTIONS[site].format(layer)
-            if block.get("scale_energies", geometry.scale_energies):
+            if _scales_energies(geometry, site):
                 tensors[attention + "query.weight"] = (
                     tensors[attention + "query.weight"] / size**0.5
                 )
@@ -193,6 +213,10 @@ def _t5_weights(checkpoint: Checkpoint) -> Tensors:
                 shape[axis] = geometry.num_attention_heads * size
                 tensors[name] = torch.zeros(shape).index_copy_(axis, kept, tensors[name])
     return tensors
+
+
+def _scales_energies(geometry: Geometry, site: str) -> bool:
+    return getattr(geometry, f"{site}_attention", {}).get("scale_energies", geometry.scale_energies)
 
 
 @torch.no_grad()

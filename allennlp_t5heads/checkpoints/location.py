@@ -23,10 +23,16 @@ _LFS_POINTER = b"version https://git-lfs"
 class Location:
     """A folder of checkpoint files, and the name that it was asked for by."""
 
-    def __init__(self, model_name: str, folder: Path, description: str = "") -> None:
-        self.model_name = model_name
-        self.name = description or model_name  # what messages call it
+    note = ""  # why a file may be missing
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
         self.folder = folder
+
+    @property
+    def lasting_name(self) -> str:
+        """A name that means these files in any working directory, and after a push to the hub."""
+        return self.name if "://" in self.name else str(Path(self.name).expanduser().absolute())
 
     def has(self, filename: str) -> bool:
         return (self.folder / filename).is_file()
@@ -35,7 +41,7 @@ class Location:
         """The local path of a file that must be there."""
         path = self.folder / filename
         if not path.is_file():
-            raise InputError(f"{self.name} is incomplete: {filename} is missing.")
+            raise InputError(f"{self.name} is incomplete: {filename} is missing.{self.note}")
         refuse_lfs_pointer(path)
         return path
 
@@ -49,10 +55,15 @@ class Location:
 class HubLocation(Location):
     """A commit on the hub, whose files are downloaded into `folder` as they are asked for."""
 
-    def __init__(self, name: str, folder: Path, repository: str, files: Iterable[str]) -> None:
+    def __init__(self, name: str, folder: Path, files: Iterable[str], outage: str = "") -> None:
         super().__init__(name, folder)
-        self._repository = repository
+        self._repository = name.partition("@")[0]
         self._files = frozenset(files)
+        self.note = outage and f" Only its cached files are at hand, because {outage}."
+
+    @property
+    def lasting_name(self) -> str:
+        return f"{self._repository}@{self.folder.name}"
 
     def has(self, filename: str) -> bool:
         return filename in self._files
@@ -96,7 +107,7 @@ def locate_on_hub(name: str) -> Location:
     if anchor is None:
         raise InputError(f"{name} on the hub holds neither config.json nor a tokenizer.")
     # Asking by branch once makes the cache remember the branch's commit for offline use.
-    return HubLocation(name, _download(repository, anchor, revision).parent, repository, files)
+    return HubLocation(name, _download(repository, anchor, revision).parent, files)
 
 
 def _locate_in_cache(name: str, cause: str, remedy: str) -> Location:
@@ -109,7 +120,8 @@ def _locate_in_cache(name: str, cause: str, remedy: str) -> Location:
         except (OSError, ValueError):
             continue
         logger.info("Using the cached copy of %s (%s).", name, cause)
-        return Location(name, Path(path).parent, f"The cached copy of {name} ({cause})")
+        folder = Path(path).parent
+        return HubLocation(name, folder, (file.name for file in folder.iterdir()), cause)
     raise InputError(f"{name} is not a folder or a cached model here, and {cause}. {remedy}")
 
 

@@ -15,11 +15,13 @@ from allennlp.models import Model
 from allennlp.models.archival import Archive, load_archive
 
 from allennlp_t5heads.checkpoints import source as sources
+from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG, read_settings
 from allennlp_t5heads.checkpoints.archive import unpacked, write_archive
 from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER, INHERITED_PREFIX, has_bundle
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint, prefix_in
 from allennlp_t5heads.checkpoints.location import Location, locate
 from allennlp_t5heads.checkpoints.source import Source
+from allennlp_t5heads.checkpoints.weight_files import weights_filename
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, new_file
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
@@ -61,8 +63,8 @@ def tokenizer_and_prefix(
 ) -> Tuple[TextTokenizer, str]:
     """What a reader takes from its model. Without a `prefix`, it inherits the model's."""
     if serialization_dir is not None and has_bundle(serialization_dir):  # loading or recovering
-        run = sources.BundledSource(Location(str(serialization_dir), Path(serialization_dir)))
-        return run.tokenizer, run.inherited_prefix if prefix is None else prefix
+        with open_source(serialization_dir) as run:
+            return run.tokenizer, run.inherited_prefix if prefix is None else prefix
     with open_source(model_name, with_weights=False) as source:
         tokenizer, inherited = source.tokenizer, prefix_in(source.config)
     if prefix is None and inherited:
@@ -71,14 +73,6 @@ def tokenizer_and_prefix(
             with new_file(Path(serialization_dir, INHERITED_PREFIX), force=True) as path:
                 path.write_text(json.dumps(inherited), encoding="utf-8")
     return tokenizer, inherited if prefix is None else prefix
-
-
-def is_t5_run(folder: PathLike) -> bool:
-    try:
-        with open_source(os.path.abspath(folder), with_weights=False) as source:
-            return isinstance(source, (sources.BundledSource, sources.ContinuedSource))
-    except InputError:
-        return False
 
 
 def archive_run(folder: PathLike, weights: str = "best.th") -> Path:
@@ -100,7 +94,7 @@ def open_source(
     """
     with _located(name, with_weights) as location, ExitStack() as bases:
 
-        def open_base(base: PathLike, reason: str, with_weights: bool = False) -> Source:
+        def open_base(reason: str, base: PathLike, with_weights: bool = False) -> Source:
             try:
                 if Path(base).resolve() == Path(name).resolve():
                     raise InputError(f"It names itself, so it has probably replaced {base}.")
@@ -110,17 +104,25 @@ def open_source(
 
         model = _allennlp_model(location)
         if has_bundle(location.folder):
-            yield sources.BundledSource(location)
-        elif model is None and location.has("adapter_config.json"):
-            raise InputError(f"{location.name} holds a PEFT adapter. Merge it with peft first.")
+            reason = "holds only an adapter, so unlike its model.tar.gz it needs its base model"
+            yield sources.BundledSource(location, lambda base: open_base(reason, base, True))
+        elif model is None and location.has(ADAPTER_CONFIG):
+            settings = read_settings(location)
+            if weights_filename(location):
+                base: Source = sources.PublishedSource(location)
+            else:
+                keys = settings.get("base_model_name_or_path"), settings.get("revision")
+                reason = "is an adapter, so it needs the model in its base_model_name_or_path"
+                base = open_base(reason, "@".join(filter(None, keys)), with_weights)
+            yield sources.AdapterSource(location, settings, base)
         elif model is None:
             yield sources.PublishedSource(location)
         elif model.get("type") == "from_archive" and "archive_file" in model:
             reason = "began with from_archive, so it needs that archive"
-            yield sources.ContinuedSource(location, open_base(model["archive_file"], reason))
+            yield sources.ContinuedSource(location, open_base(reason, model["archive_file"]))
         elif model.get("type") == "t5" and "model_name" in model:
             reason = "was trained by the stock t5 model, so it needs its base checkpoint"
-            yield sources.StockSource(location, open_base(base_name or model["model_name"], reason))
+            yield sources.StockSource(location, open_base(reason, base_name or model["model_name"]))
         elif model.get("type") == "t5heads":
             raise InputError(f"{name} is incomplete: its hidden folder {BUNDLE_FOLDER} is missing.")
         else:

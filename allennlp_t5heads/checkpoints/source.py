@@ -5,9 +5,10 @@ import json
 import logging
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Collection, Dict, NamedTuple, Optional
+from typing import Any, Callable, Collection, Dict, NamedTuple, Optional
 
-from allennlp_t5heads.checkpoints import transformers_format, weight_files
+from allennlp_t5heads.checkpoints import adapter, transformers_format, weight_files
+from allennlp_t5heads.checkpoints.adapter import Adapter
 from allennlp_t5heads.checkpoints.archive import WEIGHTS_FILE
 from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER, INHERITED_PREFIX, read_manifest
 from allennlp_t5heads.checkpoints.checkpoint import READERS, Checkpoint
@@ -40,10 +41,12 @@ class Weights(NamedTuple):
     geometry: Geometry  # as the tensors show it
     tensors: Tensors  # the module's, in float32 and without aliases
     others: Tensors  # the rest of a Model's state
+    adapter: Optional[Adapter] = None  # already merged into `tensors`
 
 
 class Source(abc.ABC):
     module_type = "t5heads"
+    inherited_prefix = ""  # what a run took over from its base model
     has_geometry = True  # false where only the tokenizer is of use
     geometry: Geometry  # as far as it is known without reading the weights
     tokenizer: TextTokenizer
@@ -51,7 +54,7 @@ class Source(abc.ABC):
 
     def __init__(self, location: Location) -> None:
         self.location, self.name = location, location.name
-        named = {"type": "t5heads", "model_name": location.model_name}
+        named = {"type": "t5heads", "model_name": self.name}
         self.config: Dict[str, Any] = {
             "dataset_reader": {**named, "source_prefix": ""},
             "model": {**named, "module": {}, "beam_search": {}},  # `-o` reaches no absent block
@@ -66,10 +69,18 @@ class Source(abc.ABC):
         geometry keys in `overridden`."""
 
     def read(self, path: Optional[PathLike] = None, overridden: Collection[str] = ()) -> Checkpoint:
-        geometry, tensors, others = self.read_weights(path, overridden)
-        settings = self.config, self.generation, self._files()
+        weights = self.read_weights(path, overridden)
         return Checkpoint(
-            self.name, self.module_type, geometry, self.tokenizer, tensors, *settings, others
+            self.name,
+            self.module_type,
+            weights.geometry,
+            self.tokenizer,
+            weights.tensors,
+            self.config,
+            self.generation,
+            self._files(),
+            weights.others,
+            weights.adapter,
         )
 
     def _files(self) -> Dict[str, bytes]:
@@ -125,6 +136,25 @@ class PublishedSource(Source):
         return Weights(shown, finite_float32(tensors, origin), {})
 
 
+class AdapterSource(PublishedSource):
+    """A folder that peft wrote, and the model that the adapter goes on."""
+
+    def __init__(self, location: Location, settings: Dict[str, Any], base: Source) -> None:
+        super().__init__(location)
+        self._adapter_settings, self._base = settings, base
+        self.has_geometry, self.geometry = True, base.geometry
+        self.generation = self.generation or base.generation
+        if not any(map(location.has, ("tokenizer.json", "spiece.model", "vocab.json"))):
+            self.tokenizer = base.tokenizer
+
+    def read_weights(
+        self, path: Optional[PathLike] = None, overridden: Collection[str] = ()
+    ) -> Weights:
+        added = Adapter(self._adapter_settings, adapter.read_tensors(self.location))
+        base = self._base.read_weights(path, overridden)
+        return Weights(*adapter.merge(base.geometry, base.tensors, added, self.name), {}, added)
+
+
 class TrainedSource(Source):
     """A run folder or an unpacked archive."""
 
@@ -132,7 +162,6 @@ class TrainedSource(Source):
         super().__init__(location)
         if location.has("config.json"):
             self.config = location.read_json("config.json")
-        self.inherited_prefix = ""
         if location.has(INHERITED_PREFIX):
             self.inherited_prefix = json.loads(location.fetch(INHERITED_PREFIX).read_bytes())
             for reader in filter(None, map(self.config.get, READERS)):
@@ -150,7 +179,9 @@ class TrainedSource(Source):
             )
         file = Path(path or self.location.folder / str(filename))
         origin = self.name if file.name == WEIGHTS_FILE else str(file)
-        tensors, others = split_state(read_weight_file(file), origin)
+        return self._weights_from(*split_state(read_weight_file(file), origin), origin)
+
+    def _weights_from(self, tensors: Tensors, others: Tensors, origin: str) -> Weights:
         tensors = finite_float32(self._without_aliases(tensors), origin)
         return Weights(self._geometry_of(tensors), tensors, others)
 
@@ -174,18 +205,37 @@ class TrainedSource(Source):
 
 
 class BundledSource(TrainedSource):
-    """What this plugin wrote. Its bundle makes the base checkpoint unnecessary."""
+    """What this plugin wrote. Only the checkpoints of a LoRA run need their base model."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, open_base: Callable[[str], Source]) -> None:
         manifest = read_manifest(location)
         super().__init__(location)
         self.module_type = manifest["module_type"]
         self.geometry = Geometry.from_dict(manifest["geometry"])
         self.generation = manifest.get("generation", {})
+        self._lora, self._open_base = manifest.get("lora"), open_base
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:  # type: ignore[override]
         return TextTokenizer.load(self.location.folder / BUNDLE_FOLDER)
+
+    @cached_property
+    def _frozen_weights(self) -> Tensors:
+        base = self._lora["base"]
+        tensors = self._open_base(base["name"]).read_weights(base["weights_path"]).tensors
+        adapter.require_same_base(tensors, self._lora, self.name)
+        return tensors
+
+    def _weights_from(self, tensors: Tensors, others: Tensors, origin: str) -> Weights:
+        if self._lora and any(".lora_" in name for name in tensors):
+            added = Adapter(self._lora, finite_float32(adapter.as_saved(tensors), origin))
+            merged = adapter.merge(self.geometry, self._frozen_weights, added, origin)
+            return Weights(*merged, others, added)
+        weights = super()._weights_from(tensors, others, origin)
+        bundle = Location(self.name, self.location.folder / BUNDLE_FOLDER)
+        if origin == self.name and bundle.has(adapter.ADAPTER_WEIGHTS):  # an archive's own weights
+            return weights._replace(adapter=Adapter(self._lora, adapter.read_tensors(bundle)))
+        return weights
 
 
 class ContinuedSource(TrainedSource):

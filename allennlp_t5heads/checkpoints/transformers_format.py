@@ -42,7 +42,7 @@ def is_t5(config: Dict[str, Any]) -> bool:
 
 def _family_of(config: Dict[str, Any]) -> str:
     architecture = str((config.get("architectures") or ["T5"])[0])
-    named = [family for family in _FAMILIES if architecture.startswith(family.upper())]
+    named = [family for family in _FAMILIES if architecture.lower().startswith(family)]
     return config.get("model_type") or (named[0] if named else architecture)
 
 

@@ -1,4 +1,4 @@
-"""Reading and checking the tensors of safetensors and torch files, whole or sharded."""
+"""Reading, checking and writing the tensors of safetensors and torch files, whole or sharded."""
 
 import pickle
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Mapping, Optional
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from allennlp_t5heads.checkpoints.location import Location, refuse_lfs_pointer
 from allennlp_t5heads.checkpoints.weight_names import Tensors
@@ -27,8 +27,8 @@ def read_published_weights(location: Location) -> Tensors:
     filename = weights_filename(location)
     if filename is None:
         raise InputError(
-            f"{location.name} has no PyTorch weights: none of {', '.join(_WEIGHT_FILES)}. "
-            "To train from random weights, set load_weights to false."
+            f"{location.name} has no PyTorch weights: none of {', '.join(_WEIGHT_FILES)}."
+            f"{location.note} To train from random weights, set load_weights to false."
         )
     if not filename.endswith(_INDEX):
         return read_weight_file(location.fetch(filename))
@@ -86,6 +86,16 @@ def _flattened(state: Dict[Any, Any], prefix: str) -> Tensors:
         if isinstance(value, dict):
             tensors.update(_flattened(value, f"{prefix}{key}."))
     return tensors
+
+
+def write_safetensors(path: Path, tensors: Tensors) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would let only the owner read the file
+    try:
+        save_file(tensors, str(path), metadata={"format": "pt"})
+    except SafetensorError as error:  # as which it reports a full disk
+        raise InputError(f"{path.name} could not be written: {error}.") from error
+    path.chmod(mode)
 
 
 def finite_float32(tensors: Tensors, origin: str) -> Tensors:

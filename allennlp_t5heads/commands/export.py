@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from allennlp_t5heads.checkpoints import read_checkpoint, write_folder
+from allennlp_t5heads.checkpoints import read_checkpoint, write_adapter, write_folder
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.t5_module import find_module_class
 
@@ -11,6 +11,9 @@ from allennlp_t5heads.t5_module import find_module_class
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("archive", metavar="ARCHIVE", help="an archive or a run folder")
     parser.add_argument("folder", metavar="FOLDER", type=Path, help="the folder to write")
+    parser.add_argument(
+        "--adapter", action="store_true", help="write the LoRA adapter for peft, not merged weights"
+    )
     options.add_force(parser)
     options.add_json(parser)
 
@@ -18,9 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     checkpoint = read_checkpoint(args.archive)
     module_class, prefix = find_module_class(checkpoint.module_type), checkpoint.prefix
-    write_folder(checkpoint, args.folder, args.force, [args.archive], module_class)
+    if args.adapter:
+        write_adapter(checkpoint, args.folder, args.force, [args.archive])
+    else:
+        write_folder(checkpoint, args.folder, args.force, [args.archive], module_class)
     files = sorted(file.name for file in args.folder.iterdir())
     text = f"Wrote {args.folder}: {', '.join(files)}."
+    if args.adapter and checkpoint.adapter:
+        base = checkpoint.adapter.settings.get("base_model_name_or_path")
+        text += f"\nLoad it with peft onto {base}, or onto its export if that is an archive."
     if prefix:
         text += f"\ntransformers adds no prefix, so start each source with {prefix!r}."
     report = {"folder": str(args.folder), "files": files, "source_prefix": prefix}

@@ -96,7 +96,7 @@ def test_without_the_hub_what_the_cache_lacks_is_named(hub):
     assemble(NAME, load_weights=False)
     location.locate_on_hub.cache_clear()
     hub.online = False
-    with pytest.raises(InputError, match=r"cached copy of owner/tiny .*Conn.*no PyTorch weights"):
+    with pytest.raises(InputError, match="no PyTorch weights.*Only its cached files.*Conn"):
         assemble(NAME)
     with pytest.raises(InputError, match="owner/other is not a folder.*spelling"):
         assemble("owner/other")

@@ -1,0 +1,141 @@
+"""LoRA adapters in peft's format. Merging one is plain arithmetic, so both stacks can do it."""
+
+import re
+from pathlib import Path
+from typing import Any, Dict, Mapping, NamedTuple, Tuple
+
+from torch import Tensor
+
+from allennlp_t5heads.checkpoints.location import Location
+from allennlp_t5heads.checkpoints.weight_files import (
+    finite_float32,
+    read_weight_file,
+    write_safetensors,
+)
+from allennlp_t5heads.checkpoints.weight_names import (
+    EMBEDDINGS,
+    Tensors,
+    our_name,
+    sharing_in,
+    their_name,
+    with_aliases,
+    without_aliases,
+)
+from allennlp_t5heads.compat.serialization import release_file_pages
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.geometry import Geometry
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PEFT_PREFIX = "base_model.model."
+# Settings that merging applies, that the stored tensors already show, or that only training reads.
+_HONOURED = """r lora_alpha use_rslora use_dora rank_pattern alpha_pattern modules_to_save bias
+    target_modules exclude_modules layers_to_transform layers_pattern base_model_name_or_path
+    revision lora_dropout inference_mode fan_in_fan_out eva_config auto_mapping peft_version
+    runtime_config megatron_core qalora_group_size""".split()
+_ALLOWED_VALUES = {
+    "peft_type": ["LORA"],
+    "task_type": ["SEQ_2_SEQ_LM"],
+    # The other ways to start an adapter also change the base weights.
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+}
+
+
+class Adapter(NamedTuple):
+    settings: Mapping[str, Any]  # the keys of adapter_config.json
+    tensors: Tensors  # under our names, such as ...query.lora_A.weight
+
+    def save_tensors(self, folder: Path) -> None:
+        named = {_PEFT_PREFIX + their_name(name): each for name, each in self.tensors.items()}
+        write_safetensors(folder / ADAPTER_WEIGHTS, named)
+
+
+def read_settings(location: Location) -> Dict[str, Any]:
+    """adapter_config.json, unless it turns on something that merging would leave out."""
+    settings = {"r": 8, "lora_alpha": 8, **location.read_json(ADAPTER_CONFIG)}
+    for key in sorted(settings, key="peft_type".__ne__):
+        value = settings[key]
+        if value and key not in _HONOURED and value not in _ALLOWED_VALUES.get(key, ()):
+            raise InputError(
+                f"{location.name}: {ADAPTER_CONFIG} sets {key} to {value!r}, which is not "
+                "supported. If peft can merge this adapter (merge_and_unload), give the result."
+            )
+    return settings
+
+
+def read_tensors(location: Location) -> Tensors:
+    filename = next(filter(location.has, (ADAPTER_WEIGHTS, "adapter_model.bin")), ADAPTER_WEIGHTS)
+    stored = read_weight_file(location.fetch(filename))
+    tensors = {our_name(name.replace(_PEFT_PREFIX, "", 1)): stored[name] for name in stored}
+    return finite_float32(as_saved(tensors), location.name)
+
+
+def as_saved(tensors: Mapping[str, Tensor]) -> Tensors:
+    """Without the parts that peft's live layers add to a name."""
+    return {re.sub(r"\.(default|base_layer)\b", "", name): each for name, each in tensors.items()}
+
+
+def merge(
+    geometry: Geometry, base: Mapping[str, Tensor], adapter: Adapter, origin: str
+) -> Tuple[Geometry, Tensors]:
+    """The model that computes what the base does with the adapter on it."""
+    whole: Tensors = {}  # those that replace a tensor of the base
+    layers: Dict[str, Tensors] = {}
+    for name, tensor in adapter.tensors.items():
+        layer, is_lora, part = name.partition(".lora_")
+        if is_lora:
+            layers.setdefault(layer, {})[part.replace(".weight", "")] = tensor
+        else:
+            whole[name] = tensor
+    # Resized embeddings replace every use of the table. A module that peft copied replaces one.
+    if EMBEDDINGS in whole and "shared" not in (adapter.settings.get("modules_to_save") or ()):
+        base = {**base, EMBEDDINGS: whole[EMBEDDINGS]}
+    weights = {**with_aliases(base), **whole}
+    for layer, parts in layers.items():
+        name = layer + ".weight"
+        try:
+            weights[name] = _merged_matrix(
+                weights[name], parts, their_name(layer), adapter.settings
+            )
+        except (KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{origin}: the adapter of {their_name(layer)} does not fit the base model or "
+                f"{ADAPTER_CONFIG} ({error}). Check base_model_name_or_path and r."
+            ) from error
+    weights = without_aliases(weights, geometry.tie_word_embeddings, geometry.share_embeddings)
+    return geometry.replace(vocab_size=len(weights[EMBEDDINGS]), **sharing_in(weights)), weights
+
+
+def _merged_matrix(base: Tensor, parts: Tensors, layer: str, settings: Mapping[str, Any]) -> Tensor:
+    def setting(key: str, patterns_key: str) -> Any:
+        patterns = settings.get(patterns_key) or {}
+        matching = (patterns[each] for each in patterns if re.fullmatch(rf"(.*\.)?({each})", layer))
+        return next(matching, settings[key])
+
+    is_table = "embedding_A" in parts
+    down, up = (parts.pop(f"embedding_{side}" if is_table else side) for side in "AB")
+    magnitude = parts.pop("magnitude_vector", None)  # DoRA's
+    rank, alpha = setting("r", "rank_pattern"), setting("lora_alpha", "alpha_pattern")
+    if len(down) != rank:
+        raise ValueError(f"its rank is {len(down)}, not {rank}")
+    if parts or (magnitude is not None) != bool(settings.get("use_dora")):
+        raise ValueError(f"lora_{min(parts, default='magnitude_vector')} is unused or missing")
+    scale = alpha / (rank**0.5 if settings.get("use_rslora") else rank)
+    # Shape: [outputs, inputs]
+    matrix = (base.t() if is_table else base).addmm(up, down, alpha=scale)
+    if magnitude is not None:
+        matrix *= (magnitude / matrix.norm(dim=1))[:, None]
+    release_file_pages(base)
+    return matrix.t().contiguous() if is_table else matrix
+
+
+def fingerprint(weights: Mapping[str, Tensor]) -> float:
+    """Tells one base model from another, while reading very little of it."""
+    return sum(tensor.flatten()[:256].double().sum().item() for tensor in weights.values())
+
+
+def require_same_base(weights: Mapping[str, Tensor], settings: Mapping[str, Any], run: str) -> None:
+    if abs(fingerprint(weights) - settings["base"]["fingerprint"]) > 1e-4:
+        raise InputError(
+            f"The base model does not have the weights that {run} began with, which were those of "
+            f"{settings['base']['name']}. Put them back, or use the run's model.tar.gz."
+        )
