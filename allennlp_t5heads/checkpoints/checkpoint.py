@@ -30,6 +30,9 @@ class Checkpoint:
     other_weights: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     adapter: Optional[Adapter] = None  # a record of what has been merged into the weights
 
+    def __str__(self) -> str:
+        return self.name
+
     @property
     def prefix(self) -> str:
         """The text that its reader puts before each source."""

@@ -59,9 +59,13 @@ def open_model(
 
 
 def tokenizer_and_prefix(
-    model_name: PathLike, prefix: Optional[str], serialization_dir: Optional[PathLike]
+    model_name: Union[PathLike, Checkpoint],
+    prefix: Optional[str],
+    serialization_dir: Optional[PathLike],
 ) -> Tuple[TextTokenizer, str]:
     """What a reader takes from its model. Without a `prefix`, it inherits the model's."""
+    if isinstance(model_name, Checkpoint):
+        return model_name.tokenizer, model_name.prefix if prefix is None else prefix
     if serialization_dir is not None and has_bundle(serialization_dir):  # loading or recovering
         with open_source(serialization_dir) as run:
             return run.tokenizer, run.inherited_prefix if prefix is None else prefix

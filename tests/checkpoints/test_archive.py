@@ -11,12 +11,18 @@ import torch
 from allennlp.models import load_archive
 
 from allennlp_t5heads.assembly import assemble
-from allennlp_t5heads.checkpoints import location, open_model, read_checkpoint
+from allennlp_t5heads.checkpoints import (
+    archive_run,
+    location,
+    open_model,
+    read_checkpoint,
+    write_archive,
+)
 from allennlp_t5heads.checkpoints.archive import unpacked
 from allennlp_t5heads.checkpoints.bundle import MANIFEST
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.predictor import T5HeadsPredictor
-from support.checkpoint_edits import copy_checkpoint
+from support.checkpoint_edits import copy_checkpoint, random_checkpoint
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format_1"
 
@@ -100,6 +106,88 @@ def test_format_1_still_opens():
     assert predictor.score(sources, texts) == pytest.approx(expected["scores"], abs=1e-3)
 
 
+@pytest.mark.classic
+def test_a_run_folder_of_format_1_opens_averages_and_recovers(run_allennlp, tmp_path, monkeypatch):
+    expected = json.loads((FORMAT_1 / "expected.json").read_text(encoding="utf-8"))
+    pairs = expected["sources"], expected["predictions"]
+    with tarfile.open(FORMAT_1 / "run.tar.gz") as packed:
+        packed.extractall(tmp_path)
+    run = tmp_path / "run"
+    monkeypatch.chdir(run)  # where its training data is
+    run_allennlp("t5heads", "average", run, tmp_path / "mean.tar.gz", "--last", 1)
+    for name in (run, tmp_path / "mean.tar.gz"):
+        predictor = T5HeadsPredictor.load(name)
+        assert predictor.reader.source_prefix == "de: "
+        assert predictor.score(*pairs) == pytest.approx(expected["run_scores"], abs=1e-4)
+    config = json.loads((run / "config.json").read_text())
+    config["trainer"]["num_epochs"] = 3
+    (run / "config.json").write_text(json.dumps(config))
+    run_allennlp("train", run / "config.json", "-s", run, "--recover")
+    later = T5HeadsPredictor.load(run / "model.tar.gz").score(*pairs)
+    assert sum(later) > sum(expected["run_scores"])
+
+
+@pytest.mark.classic
+def test_a_replaced_archive_is_read_anew_and_nothing_stays_unpacked(
+    tiny_checkpoint, tmp_path, monkeypatch
+):
+    temporary, archive = tmp_path / "temporary", tmp_path / "model.tar.gz"
+    temporary.mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    versions = [random_checkpoint(tiny_checkpoint) for _ in range(2)]
+    predictors = []
+    for checkpoint in versions:
+        write_archive(checkpoint, archive, force=True)
+        predictors.append(T5HeadsPredictor.load(archive))
+    archive.write_bytes(archive.read_bytes()[:-100])
+    with pytest.raises(InputError, match="cut short"):
+        T5HeadsPredictor.load(archive)
+    assert list(temporary.glob("t5heads*")) == []
+    for predictor, checkpoint in zip(predictors, versions):
+        assert_same_weights(predictor.model.t5, checkpoint.build())
+
+
+def test_an_archive_keeps_included_files_and_other_weights(tiny_archive, tmp_path):
+    run = shutil.copytree(tiny_archive.parent, tmp_path / "run")
+    config = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps({**config, "include_in_archive": ["notes*"]}))
+    (run / "notes").mkdir()
+    (run / "notes" / "a.txt").write_text("kept")
+    (run / "vocabulary" / "tags.txt").write_text("noun\n")
+    state = {**torch.load(run / "best.th"), "tagger.weight": torch.ones(2)}
+    torch.save(state, run / "best.th")
+    with unpacked(archive_run(run)) as folder:
+        assert (folder / "notes" / "a.txt").read_text() == "kept"
+        assert (folder / "vocabulary" / "tags.txt").read_text() == "noun\n"
+        torch.testing.assert_close(torch.load(folder / "weights.th"), dict(state), rtol=0, atol=0)
+
+
+def test_heads_that_differ_by_layer_from_a_config(tiny_config, run_allennlp, tmp_path):
+    kept = {"encoder": [[2], [0, 1, 2]], "cross": [[0, 2], [1]]}
+    config = tiny_config(tmp_path, load_weights=False, module={"kept_heads": kept}, metrics=[])
+    run_allennlp("train", config, "-s", tmp_path / "run")
+    archive = tmp_path / "run" / "model.tar.gz"
+    module = open_model(archive).model.t5
+    assert module.encoder.blocks[0].self_attention.query.weight.shape == (8, 32)
+    with unpacked(archive) as folder:
+        assert json.loads((folder / MANIFEST).read_text())["format_version"] == 2
+    report = " ".join(run_allennlp("t5heads", "inspect", archive).stdout.split())
+    assert "encoder 0 keeps heads 2 encoder 1" in report and "cross 0 keeps heads 0, 2" in report
+
+
+def test_the_module_block_follows_a_changed_geometry(tiny_checkpoint, tmp_path):
+    checkpoint = random_checkpoint(tiny_checkpoint, attention_head_size=4)
+    checkpoint.config["model"]["module"] = {"attention_head_size": 8}
+    write_archive(checkpoint, tmp_path / "model.tar.gz")
+    assert open_model(tmp_path / "model.tar.gz").model.t5.geometry.attention_head_size == 4
+
+
+def spoil_a_weight(folder):
+    state = torch.load(folder / "weights.th")
+    state["t5.lm_head.weight"][3, 3] = float("nan")
+    torch.save(state, folder / "weights.th")
+
+
 def set_newer_format(folder):
     (folder / MANIFEST).write_text(json.dumps({"format_version": 3, "layout": "unknown"}))
 
@@ -109,6 +197,7 @@ def set_newer_format(folder):
     "edit, message",
     [
         (set_newer_format, "archive format 3.*up to 2. Upgrade"),
+        (spoil_a_weight, "model.tar.gz: lm_head.weight holds NaN"),
         (lambda folder: (folder / MANIFEST).write_text("{}"), "damaged"),
         (lambda folder: (folder / MANIFEST).unlink(), "t5heads.json is missing"),
         (lambda folder: shutil.rmtree((folder / MANIFEST).parent), ".t5heads is missing"),

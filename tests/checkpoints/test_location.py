@@ -2,6 +2,8 @@
 
 import functools
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -100,3 +102,25 @@ def test_without_the_hub_what_the_cache_lacks_is_named(hub):
         assemble(NAME)
     with pytest.raises(InputError, match="owner/other is not a folder.*spelling"):
         assemble("owner/other")
+
+
+@pytest.mark.parametrize(
+    "status, message",
+    [
+        (429, "limiting requests.*429.*Wait"),
+        (503, "has a fault.*503.*Try again later"),
+        (404, "no such model.*404.*spelling"),
+    ],
+)
+def test_a_busy_hub_is_not_a_missing_model(monkeypatch, status, message):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        api = huggingface_hub.HfApi(endpoint=f"http://127.0.0.1:{server.server_port}", token=False)
+        monkeypatch.setattr(huggingface_hub, "HfApi", lambda: api)
+        monkeypatch.setattr(location.constants, "HF_HUB_OFFLINE", False)
+        with pytest.raises(InputError, match=message):
+            assemble("owner/busy")

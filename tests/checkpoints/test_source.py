@@ -1,13 +1,14 @@
 """What a published checkpoint is taken to be, and what is said when it is broken."""
 
 import json
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 import torch
 
 from allennlp_t5heads.assembly import assemble
-from allennlp_t5heads.checkpoints import read_checkpoint
+from allennlp_t5heads.checkpoints import read_checkpoint, write_archive, write_folder
 from allennlp_t5heads.errors import InputError
 from support.checkpoint_edits import DELETE, assert_same_logits, copy_checkpoint, stored_tensors
 from support.checkpoints import reference_model
@@ -69,12 +70,69 @@ def test_an_original_t5_with_its_short_config_and_unused_table(make_checkpoint, 
     assert_same_logits(assemble(folder)[0], reference_model(original))
 
 
+def prefixed(prefix, tensors):
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+WRAPPERS = {
+    "DataParallel": lambda t: prefixed("module.", t),
+    "compiled and distributed": lambda t: prefixed("module._orig_mod.", t),
+    "compiled by block": lambda t: {n.replace(".layer.", "._orig_mod.layer."): t[n] for n in t},
+    "Lightning": lambda t: {"epoch": 3, "state_dict": prefixed("model.", t), "loops": {"a": [1]}},
+    "by hand": lambda t: {"model": t, "optimizer": {"state": {0: {"exp_avg": torch.ones(2)}}}},
+}
+
+
+@pytest.mark.classic
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_weights_from_inside_a_wrapper(tiny_checkpoint, tmp_path, caplog, wrapper):
+    folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy", form="bin")
+    torch.save(WRAPPERS[wrapper](stored_tensors(tiny_checkpoint)), folder / "pytorch_model.bin")
+    torch.testing.assert_close(
+        read_checkpoint(folder).weights, read_checkpoint(tiny_checkpoint).weights, rtol=0, atol=0
+    )
+    assert ("no part of the T5: optimizer.state" in caplog.text) == (wrapper == "by hand")
+
+
+@pytest.mark.classic
+@pytest.mark.parametrize(
+    "state, message",
+    [
+        (lambda t: {"model": t, "ema": t}, "holds 2 models, under 'model.' and 'ema.'"),
+        (lambda t: {"model": t, "args": Namespace()}, "other than tensors.*save only the"),
+        (lambda t: list(t.values()), "not a state dict"),
+    ],
+)
+def test_a_file_without_one_plain_state_dict(tiny_checkpoint, tmp_path, state, message):
+    torch.save(state(stored_tensors(tiny_checkpoint)), tmp_path / "last.ckpt")
+    with pytest.raises(InputError, match=message):
+        assemble(tiny_checkpoint, weights_path=tmp_path / "last.ckpt")
+
+
+@pytest.mark.parametrize("family", ["t5", "t5_v1_1"])
+@pytest.mark.parametrize("stacks", [["encoder"], ["decoder"], ["encoder", "decoder"]], ids=str)
+def test_stacks_with_their_own_embeddings(make_checkpoint, tmp_path, family, stacks):
+    tensors = stored_tensors(make_checkpoint(family))
+    for shift, stack in enumerate(stacks, 1):
+        tensors[f"{stack}.embed_tokens.weight"] = tensors["shared.weight"].roll(shift, 0)
+    folder = copy_checkpoint(make_checkpoint(family), tmp_path / "copy", tensors)
+    checkpoint, reference = read_checkpoint(folder), reference_model(folder)
+    assert not checkpoint.geometry.share_embeddings
+    write_archive(checkpoint, tmp_path / "model.tar.gz")
+    assert_same_logits(assemble(tmp_path / "model.tar.gz")[0], reference)
+    write_folder(checkpoint, tmp_path / "export")
+    assert_same_logits(checkpoint.build(), reference_model(tmp_path / "export"))
+
+
+@pytest.mark.parametrize("architectures", [DELETE, ["UMT5ForConditionalGeneration"]])
 @pytest.mark.parametrize("form", ["safetensors", "bin"])
-def test_umt5_is_known_by_its_tables(make_checkpoint, tmp_path, form):
+def test_umt5_is_known_by_its_tables(make_checkpoint, tmp_path, form, architectures):
     umt5 = make_checkpoint("umt5")
-    anonymous = dict.fromkeys(["model_type", "architectures"], DELETE)
+    anonymous = {"model_type": DELETE, "architectures": architectures}
     folder = copy_checkpoint(umt5, tmp_path / "anonymous", form=form, **anonymous)
     assert_same_logits(assemble(folder)[0], reference_model(umt5))
+    ids = [read_checkpoint(each).tokenizer.encode(["a  b\n🦙"]) for each in (folder, umt5)]
+    assert ids[0] == ids[1]
     with pytest.raises(InputError, match="table in every layer.*model_type"):
         assemble(copy_checkpoint(umt5, tmp_path / "mislabelled", form=form, model_type="mt5"))
 
@@ -111,6 +169,8 @@ def test_a_wrong_config_is_named(tiny_checkpoint, tmp_path, changes, message):
         (lambda t: t.pop("lm_head.weight"), "not tied.*lm_head.weight is missing"),
         (lambda t: t.pop("shared.weight"), "token_embeddings.weight"),
         (lambda t: t.update({QUERY: t[QUERY].to(torch.int8)}), "int8. Quantized"),
+        (lambda t: t[QUERY][0].fill_(float("nan")), r"blocks\.1.*query.weight holds NaN or inf"),
+        (lambda t: t["shared.weight"][9].fill_(float("-inf")), "embeddings.weight holds NaN"),
         (lambda t: [t.pop(name) for name in list(t) if "decoder" in name], "no T5 decoder"),
     ],
 )

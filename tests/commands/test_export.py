@@ -1,14 +1,16 @@
 import json
+import shutil
 
 import pytest
 import torch
 import transformers
 
 from allennlp_t5heads.assembly import assemble
-from allennlp_t5heads.checkpoints import read_checkpoint, write_folder
+from allennlp_t5heads.checkpoints import open_model, read_checkpoint, write_folder
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from support.checkpoint_edits import assert_same_logits, copy_checkpoint, random_checkpoint
-from support.checkpoints import FAMILIES
+from support.checkpoints import FAMILIES, reference_model
 from support.texts import SENTENCES
 
 
@@ -83,3 +85,61 @@ def test_force_never_replaces_the_model_itself(tiny_checkpoint, run_allennlp, tm
     result = run_allennlp("t5heads", "export", model, tmp_path / "run", "--force")
     assert "holds the model itself" in result.stderr
     assert (model / "model.safetensors").exists()
+
+
+@pytest.mark.classic
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"scale_energies": True},
+        {"encoder_attention": {"scale_energies": True}},
+        {"scale_energies": True, "decoder_attention": {"scale_energies": False}},
+        {"kept_heads": {"encoder": [[2], [0, 1]], "decoder": [[1], [2]], "cross": [[0, 2], [1]]}},
+        {"attention_head_size": 5},
+    ],
+    ids=str,
+)
+def test_what_other_weights_can_stand_in_for(tiny_checkpoint, tmp_path, caplog, keys):
+    checkpoint = random_checkpoint(tiny_checkpoint, **keys)
+    write_folder(checkpoint, tmp_path / "export")
+    assert_loads_as(checkpoint.build(), tmp_path / "export")
+    assert ("zeros for the pruned heads" in caplog.text) == ("kept_heads" in keys)
+
+
+def test_an_export_with_other_logits_never_appears(tiny_checkpoint, tmp_path):
+    class Sharpened(EncoderDecoder):
+        def logits(self, hidden):
+            return 1.01 * super().logits(hidden)
+
+    with pytest.raises(InputError, match="would give other logits"):
+        write_folder(read_checkpoint(tiny_checkpoint), tmp_path / "export", module_class=Sharpened)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_transformers_searches_as_the_archive_does(tiny_archive, tiny_checkpoint, tmp_path):
+    write_folder(read_checkpoint(tiny_archive), tmp_path / "trained")
+    theirs = reference_model(tmp_path / "trained").generation_config
+    assert (theirs.num_beams, theirs.max_new_tokens, theirs.eos_token_id) == (2, 8, 1)
+
+    base = copy_checkpoint(tiny_checkpoint, tmp_path / "base")
+    (base / "generation_config.json").write_text('{"repetition_penalty": 1.5}')
+    assert open_model(base).model.generation_config == {"repetition_penalty": 1.5}
+    write_folder(read_checkpoint(base), tmp_path / "untrained")
+    theirs = reference_model(tmp_path / "untrained").generation_config
+    assert (theirs.repetition_penalty, theirs.max_new_tokens) == (1.5, 256)
+
+
+def test_a_run_that_began_with_from_archive(tiny_archive, tiny_config, run_allennlp, tmp_path):
+    earlier, run = shutil.copy(tiny_archive, tmp_path / "earlier.tar.gz"), tmp_path / "run"
+    model = {"model": {"type": "from_archive", "archive_file": str(earlier)}}
+    run_allennlp("train", tiny_config(tmp_path), "-s", run, "-o", json.dumps(model))
+    module = open_model(run).model.t5
+    assert not torch.equal(
+        module.lm_head.weight, read_checkpoint(earlier).weights["lm_head.weight"]
+    )
+    run_allennlp("t5heads", "export", run, tmp_path / "of_run")
+    earlier.unlink()
+    run_allennlp("t5heads", "export", run / "model.tar.gz", tmp_path / "of_archive")
+    assert_loads_as(module, tmp_path / "of_run")
+    assert_loads_as(module, tmp_path / "of_archive")
+    assert "began with from_archive" in run_allennlp("t5heads", "inspect", run).stderr
