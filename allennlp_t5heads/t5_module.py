@@ -88,7 +88,7 @@ class T5HeadsModule(EncoderDecoder, T5):
                 return cls.from_geometry(geometry, **kwargs)
             stored = source.read_weights(weights_path, overridden=changes)
         geometry = override(stored.geometry, changes, source.name)
-        return build_module(cls, geometry, stored.tensors, source.name, **kwargs)
+        return build_module(cls, geometry, stored.weights, source.name, **kwargs)
 
     def wrap_blocks(self, *wrappers: Any) -> None:
         """Apply gradient checkpointing or sharding to each block. `None` is skipped."""

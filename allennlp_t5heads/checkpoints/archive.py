@@ -46,7 +46,7 @@ def _write_files(checkpoint: Checkpoint, folder: Path) -> None:
         (folder / name).write_bytes(content)
     # Loading refuses a `module` block that contradicts the weights, as after resizing it would.
     config, geometry = copy.deepcopy(checkpoint.config), checkpoint.geometry.to_dict()
-    module = config["model"].get("module") or {}
+    module = config.get("model", {}).get("module") or {}
     module.update({key: geometry[key] for key in module.keys() & geometry.keys()})
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     Meta.new().to_file(folder / META_NAME)

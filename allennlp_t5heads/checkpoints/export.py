@@ -40,17 +40,15 @@ _ATTENTIONS = {
     "decoder": "decoder.blocks.{}.layer.0.self_attention.",
     "cross": "decoder.blocks.{}.layer.1.enc_dec_attention.",
 }
-# A key of the `beam_search` block -> the key of generation_config.json.
+# The keys of a `beam_search` block that generation_config.json has too.
+_RENAMED = {"beam_size": "num_beams", "max_steps": "max_new_tokens", "min_steps": "min_new_tokens"}
+_SAMPLING_KEYS = {"temperature", "top_k", "top_p"}
 _SEARCH_KEYS = {
-    "beam_size": "num_beams",
-    "max_steps": "max_new_tokens",
-    "min_steps": "min_new_tokens",
-    "length_penalty": "length_penalty",
-    "repetition_penalty": "repetition_penalty",
-    "no_repeat_ngram_size": "no_repeat_ngram_size",
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
+    *_RENAMED,
+    *_SAMPLING_KEYS,
+    "length_penalty",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
 }
 _MAX_NEW_TOKENS = 256  # as in our own search; transformers would stop at 20
 _TOLERANCE = 1e-3  # of the largest logit
@@ -75,7 +73,7 @@ def write_folder(
         save_tensors(tensors, folder / PICKLE_FILE)
         write_safetensors(folder / SAFETENSORS_FILE, tensors)
         written = PublishedSource(Location(str(path), folder)).read_weights()
-        module = build_module(EncoderDecoder, written.geometry, written.tensors, str(path))
+        module = build_module(EncoderDecoder, written.geometry, written.weights, str(path))
         error = _probe_logits(module) - expected
         if not error.abs().max() <= _TOLERANCE * expected.abs().max():
             raise InputError(
@@ -175,8 +173,10 @@ def _exports_tied(geometry: Geometry) -> bool:
 def _generation_config(checkpoint: Checkpoint) -> Dict[str, Any]:
     """The checkpoint's own settings, under those of its `beam_search` block."""
     block = checkpoint.config.get("model", {}).get("beam_search") or {}
-    keys = {_SEARCH_KEYS[key]: block[key] for key in _SEARCH_KEYS if block.get(key) is not None}
-    if keys.keys() & {"temperature", "top_k", "top_p"}:
+    keys = {
+        _RENAMED.get(key, key): block[key] for key in _SEARCH_KEYS if block.get(key) is not None
+    }
+    if keys.keys() & _SAMPLING_KEYS:
         keys = {"do_sample": True, "num_beams": 1, "top_k": 0, **keys}
     keys = {**checkpoint.generation, **keys}
     # With this key, transformers would take its settings from config.json instead.

@@ -7,25 +7,10 @@ from allennlp_t5heads.geometry import Geometry
 
 ATTENTION_KEYS = ("encoder_attention", "decoder_attention")
 # The keys that decide which tensors exist and how large they are.
-_SHAPE_KEYS = (
-    "vocab_size",
-    "hidden_size",
-    "num_attention_heads",
-    "attention_head_size",
-    "value_head_size",
-    "feedforward_size",
-    "num_encoder_layers",
-    "num_decoder_layers",
-    "gated_feedforward",
-    "bias",
-    "norm",
-    "norm_position",
-    "positions",
-    "relative_attention_num_buckets",
-    "tie_word_embeddings",
-    "share_embeddings",
-    "kept_heads",
-)
+_SHAPE_KEYS = """vocab_size hidden_size num_attention_heads attention_head_size value_head_size
+    feedforward_size num_encoder_layers num_decoder_layers kept_heads gated_feedforward bias norm
+    norm_position positions relative_attention_num_buckets tie_word_embeddings share_embeddings
+    """.split()
 _REMEDY = "Remove the key, or set load_weights to false to train that model from random weights."
 
 
@@ -35,7 +20,7 @@ def override(stored: Geometry, changes: Mapping[str, Any], origin: str) -> Geome
     has_position_table = stored.positions == "learned" or any(
         getattr(stored, key)["type"] != "dot_product" for key in ATTENTION_KEYS
     )
-    for key in _SHAPE_KEYS + (("max_positions",) if has_position_table else ()):
+    for key in _SHAPE_KEYS + (["max_positions"] if has_position_table else []):
         attribute = "value_size" if key == "value_head_size" else key
         refuse_change(key, getattr(wanted, attribute), getattr(stored, attribute), origin)
     blocks: Dict[str, Any] = {}

@@ -7,13 +7,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Callable, Collection, Dict, NamedTuple, Optional
 
-from allennlp_t5heads.checkpoints import adapter, transformers_format, weight_files
+from allennlp_t5heads.checkpoints import adapter, transformers_format
 from allennlp_t5heads.checkpoints.adapter import Adapter
 from allennlp_t5heads.checkpoints.archive import WEIGHTS_FILE
 from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER, INHERITED_PREFIX, read_manifest
 from allennlp_t5heads.checkpoints.checkpoint import READERS, Checkpoint
 from allennlp_t5heads.checkpoints.location import Location
-from allennlp_t5heads.checkpoints.weight_files import finite_float32, read_weight_file
+from allennlp_t5heads.checkpoints.weight_files import (
+    finite_float32,
+    read_published_weights,
+    read_weight_file,
+    stored_names,
+)
 from allennlp_t5heads.checkpoints.weight_names import (
     Tensors,
     sharing_in,
@@ -38,10 +43,12 @@ _STOCK_SETTINGS = {
 
 
 class Weights(NamedTuple):
-    geometry: Geometry  # as the tensors show it
-    tensors: Tensors  # the module's, in float32 and without aliases
-    others: Tensors  # the rest of a Model's state
-    adapter: Optional[Adapter] = None  # already merged into `tensors`
+    """The fields of a `Checkpoint` that come from its tensors."""
+
+    geometry: Geometry
+    weights: Tensors
+    other_weights: Tensors
+    adapter: Optional[Adapter] = None
 
 
 class Source(abc.ABC):
@@ -69,19 +76,9 @@ class Source(abc.ABC):
         geometry keys in `overridden`."""
 
     def read(self, path: Optional[PathLike] = None, overridden: Collection[str] = ()) -> Checkpoint:
-        weights = self.read_weights(path, overridden)
-        return Checkpoint(
-            self.name,
-            self.module_type,
-            weights.geometry,
-            self.tokenizer,
-            weights.tensors,
-            self.config,
-            self.generation,
-            self._files(),
-            weights.others,
-            weights.adapter,
-        )
+        fields = self.read_weights(path, overridden)._asdict()
+        fields.update(config=self.config, generation=self.generation, files=self._files())
+        return Checkpoint(self.name, self.module_type, tokenizer=self.tokenizer, **fields)
 
     def _files(self) -> Dict[str, bytes]:
         return {}
@@ -102,7 +99,7 @@ class PublishedSource(Source):
     @cached_property
     def geometry(self) -> Geometry:  # type: ignore[override]
         declared = transformers_format.declared_geometry(self._settings, self.name)
-        names = weight_files.stored_names(self.location)
+        names = stored_names(self.location)
         return transformers_format.refined_by_names(declared, self._settings, names)
 
     @cached_property
@@ -122,12 +119,8 @@ class PublishedSource(Source):
         # A model that is no T5 is refused here, before its weights are downloaded.
         transformers_format.declared_geometry(self._settings, self.name)
         origin = str(path or self.name)
-        if path:
-            tensors, beside = split_state(read_weight_file(Path(path)), origin)
-        else:
-            tensors, beside = split_state(
-                weight_files.read_published_weights(self.location), origin
-            )
+        state = read_weight_file(Path(path)) if path else read_published_weights(self.location)
+        tensors, beside = split_state(state, origin)
         if beside:
             groups = ", ".join(sorted({".".join(name.split(".")[:2]) for name in beside})[:5])
             logger.warning("%s also holds tensors that are no part of the T5: %s.", origin, groups)
@@ -152,11 +145,13 @@ class AdapterSource(PublishedSource):
     ) -> Weights:
         added = Adapter(self._adapter_settings, adapter.read_tensors(self.location))
         base = self._base.read_weights(path, overridden)
-        return Weights(*adapter.merge(base.geometry, base.tensors, added, self.name), {}, added)
+        return Weights(*adapter.merge(base.geometry, base.weights, added, self.name), {}, added)
 
 
 class TrainedSource(Source):
     """A run folder or an unpacked archive."""
+
+    _tensors_decide_tying = False
 
     def __init__(self, location: Location) -> None:
         super().__init__(location)
@@ -165,7 +160,7 @@ class TrainedSource(Source):
         if location.has(INHERITED_PREFIX):
             self.inherited_prefix = json.loads(location.fetch(INHERITED_PREFIX).read_bytes())
             for reader in filter(None, map(self.config.get, READERS)):
-                if reader.get("source_prefix") is None:
+                if "model_name" in reader and reader.get("source_prefix") is None:
                     reader["source_prefix"] = self.inherited_prefix
 
     def read_weights(
@@ -182,26 +177,19 @@ class TrainedSource(Source):
         return self._weights_from(*split_state(read_weight_file(file), origin), origin)
 
     def _weights_from(self, tensors: Tensors, others: Tensors, origin: str) -> Weights:
-        tensors = finite_float32(self._without_aliases(tensors), origin)
-        return Weights(self._geometry_of(tensors), tensors, others)
-
-    def _without_aliases(self, tensors: Tensors) -> Tensors:
-        geometry = self.geometry
-        return without_aliases(tensors, geometry.tie_word_embeddings, geometry.share_embeddings)
-
-    def _geometry_of(self, tensors: Tensors) -> Geometry:
-        """A matrix that is stored apart is kept apart. One that is missing is an error later."""
-        apart = {key: False for key, is_shared in sharing_in(tensors).items() if not is_shared}
-        return self.geometry.replace(**apart)
+        tie = self.geometry.tie_word_embeddings or self._tensors_decide_tying
+        tensors = without_aliases(tensors, tie, self.geometry.share_embeddings)
+        geometry = self.geometry.replace(**sharing_in(tensors)) if tie else self.geometry
+        return Weights(geometry, finite_float32(tensors, origin), others)
 
     def _files(self) -> Dict[str, bytes]:
         folder = self.location.folder
         patterns = ["vocabulary", *(self.config.get("include_in_archive") or [])]
         matches = [match for pattern in patterns for match in folder.glob(pattern)]
         paths = [path for match in matches for path in (match, *match.rglob("*")) if path.is_file()]
-        names = {path.relative_to(folder).as_posix() for path in paths if ".." not in path.parts}
-        others = sorted(name for name in names if not name.startswith(BUNDLE_FOLDER))
-        return {name: (folder / name).read_bytes() for name in others}
+        names = {path.relative_to(folder).as_posix() for path in paths}
+        kept = (name for name in names if not name.startswith(BUNDLE_FOLDER) and "../" not in name)
+        return {name: (folder / name).read_bytes() for name in kept}
 
 
 class BundledSource(TrainedSource):
@@ -222,7 +210,7 @@ class BundledSource(TrainedSource):
     @cached_property
     def _frozen_weights(self) -> Tensors:
         base = self._lora["base"]
-        tensors = self._open_base(base["name"]).read_weights(base["weights_path"]).tensors
+        tensors = self._open_base(base["name"]).read_weights(base["weights_path"]).weights
         adapter.require_same_base(tensors, self._lora, self.name)
         return tensors
 
@@ -251,14 +239,9 @@ class ContinuedSource(TrainedSource):
 class StockSource(TrainedSource):
     """What allennlp-models' `t5` trained from the checkpoint `base`."""
 
+    _tensors_decide_tying = True  # It depended on the release of transformers.
+
     def __init__(self, location: Location, base: Source) -> None:
         super().__init__(location)
         self.geometry = base.geometry.replace(**_STOCK_SETTINGS)
         self.tokenizer, self.generation = base.tokenizer, {}
-
-    # Whether the stock model tied its matrices depended on the release of transformers.
-    def _without_aliases(self, tensors: Tensors) -> Tensors:
-        return without_aliases(tensors, tie=True)
-
-    def _geometry_of(self, tensors: Tensors) -> Geometry:
-        return self.geometry.replace(**sharing_in(tensors))
