@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+_QUICK_COMMANDS = ("evaluate", "predict", "t5heads")
+
 
 class AllenNLPWatcher:
     """A finder that leaves the search to the others, and loads the plugin after AllenNLP."""
@@ -46,7 +48,7 @@ class PluginLoader:
     def exec_module(self, module: "ModuleType") -> None:
         assert module.__spec__ is not None
         module.__spec__.loader = module.__loader__ = self._loader
-        with CollectorPaused():
+        with CollectorPaused(), _deferring_for_a_quick_command():
             self._loader.exec_module(module)
             __import__("allennlp_t5heads")
 
@@ -65,6 +67,18 @@ class CollectorPaused:
         gc.freeze()
         if self._was_enabled:
             gc.enable()
+
+
+def _deferring_for_a_quick_command() -> "Any":
+    """Only for the `allennlp` command: a program that imports AllenNLP gets all of it."""
+    from contextlib import nullcontext
+
+    program = os.path.splitext(os.path.basename(sys.argv[0]))[0] if sys.argv else ""
+    if program not in ("allennlp", "-m") or not set(sys.argv[1:2]) & set(_QUICK_COMMANDS):
+        return nullcontext()
+    from allennlp_t5heads_deferral import deferring
+
+    return deferring()
 
 
 def install() -> None:

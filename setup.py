@@ -84,7 +84,7 @@ setup(
     python_requires=">=3.8",
     package_dir={"": "."},  # an editable install is then a plain path, which costs no start-up time
     packages=find_packages(include=["allennlp_t5heads", "allennlp_t5heads.*"]),
-    py_modules=["allennlp_t5heads_hook"],
+    py_modules=["allennlp_t5heads_deferral", "allennlp_t5heads_hook"],
     package_data={"": ["*.html", "*.js", "*.css", "*/*.html", "*/*.js", "*/*.css"]},
     install_requires=[
         *BOTH_STACKS,

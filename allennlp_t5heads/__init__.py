@@ -12,4 +12,4 @@ from allennlp_t5heads.model import T5HeadsModel
 from allennlp_t5heads.t5_module import T5HeadsModule
 from allennlp_t5heads.t5_module import TransformerModule
 from allennlp_t5heads.predictor import T5HeadsPredictor
-from allennlp_t5heads.training import optimizer
+from allennlp_t5heads.training import optimizer, trainer

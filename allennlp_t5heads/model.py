@@ -26,7 +26,6 @@ from allennlp_t5heads.metrics import RunningMean, TextMetrics
 from allennlp_t5heads.training.adapters import Lora, save_only_what_trains
 from allennlp_t5heads.training.disagreement import Disagreement
 from allennlp_t5heads.training.objective import Losses, Objective, Tokens, explain_bad_loss
-from allennlp_t5heads.training.run_folder import refuse_distributed_testing
 from allennlp_t5heads.training.scheduled_sampling import ScheduledSampling
 
 Metadata = List[Dict[str, Any]]
@@ -74,8 +73,6 @@ class T5HeadsModel(Model):
         names = ["bleu", "chrf"] if metrics is None else metrics
         self._text_metrics = TextMetrics(names, bleu_tokenizer, rouge_stemming) if names else None
         objective = Objective(precision, label_smoothing, disagreement, scheduled_sampling)
-        if saved_weights is None and self.serialization_dir is not None:
-            refuse_distributed_testing(self.serialization_dir)
         lora = None if saved_weights else lora
         self.t5, self.tokenizer = assemble(
             model_name,

@@ -77,6 +77,8 @@ function(
       callbacks: [
         { type: 'console_logger', should_log_inputs: false },
         { type: 'tensorboard', summary_interval: 10, should_log_parameter_statistics: false },
+        // Random weights have no score worth waiting for.
+        { type: 't5heads_report', validate_first: module == null, examples: 3, curves: true },
       ],
       // They look for a bias before a batch norm, which no model here has.
       run_confidence_checks: false,

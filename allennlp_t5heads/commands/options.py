@@ -47,3 +47,8 @@ def load_predictor(args: argparse.Namespace) -> "T5HeadsPredictor":
         prefix=args.prefix,
         keep_sentinels=getattr(args, "keep_sentinels", False) or None,
     )
+
+
+def size(count: int) -> str:
+    """A number of bytes, for people."""
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -14,6 +14,7 @@ from typing import Any, List
 
 from allennlp.common import logging as common_logging
 from allennlp.common import tqdm as common_tqdm
+from tqdm.contrib import DummyTqdmFile
 
 from allennlp_t5heads.commands.ownership import is_our_config
 from allennlp_t5heads.files import PathLike
@@ -31,11 +32,15 @@ class _PlainFormatter(logging.Formatter):
         return label + super().format(record)
 
 
+def wants_all_logs() -> bool:
+    return bool(os.environ.get("ALLENNLP_LOG_LEVEL") or os.environ.get("ALLENNLP_DEBUG"))
+
+
 def make_readable() -> None:
-    if os.environ.get("ALLENNLP_LOG_LEVEL") or os.environ.get("ALLENNLP_DEBUG"):
+    if wants_all_logs():
         return
     for handler in _console_handlers():
-        handler.setStream(sys.stderr)
+        handler.setStream(DummyTqdmFile(sys.stderr))  # writes above a progress bar
         handler.setFormatter(_PlainFormatter())
         handler.addFilter(_is_worth_showing)
 
@@ -53,7 +58,8 @@ def _console_handlers() -> List[Any]:
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
     if record.levelno < logging.WARNING:
-        return record.name.startswith("allennlp_t5heads")
+        # The scores are in the table.
+        return record.name.startswith("allennlp_t5heads") and not record.name.endswith(".metrics")
     return not any(text in str(record.msg) for text in _NEEDLESS_WARNINGS)
 
 
@@ -66,11 +72,14 @@ def _prepare_logging(serialization_dir: PathLike, *args: Any, **kwargs: Any) -> 
 
 
 def _bar(*args: Any, **kwargs: Any) -> Any:
-    """AllenNLP's progress bars go to out.log alone, unless --file-friendly-logging asks."""
+    """We draw our own bars for batches, so AllenNLP's go to out.log alone."""
     readable = any(_is_worth_showing in handler.filters for handler in _console_handlers())
     if readable and not common_logging.FILE_FRIENDLY_LOGGING:
-        log = SimpleNamespace(write=_log_progress, flush=lambda: None)
-        kwargs = {"file": log, "mininterval": 10, "position": 0, **kwargs}
+        if "desc" in kwargs:  # such as "loading instances", which can take minutes
+            kwargs.update(file=sys.stderr, delay=3, leave=False, disable=None)
+        else:
+            log = SimpleNamespace(write=_log_progress, flush=lambda: None)
+            kwargs.update(file=log, mininterval=10, position=0)
     return _stock_bar(*args, **kwargs)
 
 

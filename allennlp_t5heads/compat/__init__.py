@@ -14,7 +14,7 @@ _REPAIRS = (
     "stock_tokenizer",
     "loader_workers",
     "reader_roles",
-    "stock_commands",
+    "trainer_parts",
 )
 
 

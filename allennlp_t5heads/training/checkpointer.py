@@ -5,8 +5,6 @@ import os
 import random
 import shutil
 import time
-import zipfile
-from pathlib import Path
 from typing import Any, Dict, List, Optional, Tuple, Union
 
 import numpy
@@ -22,11 +20,16 @@ from allennlp_t5heads.compat.saving import save_tensors
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import new_file
-from allennlp_t5heads.training.run_folder import WEIGHTS, Point, RunFolder
+from allennlp_t5heads.training.run_folder import (
+    RANDOM_STATE,
+    TRAINING_STATE,
+    WEIGHTS,
+    Point,
+    RunFolder,
+)
 
 logger = logging.getLogger(__name__)
 
-TRAINING_STATE = "training_state"
 # Two, because one process may have finished a save that another was killed in.
 RESUMABLE_CHECKPOINTS = 2
 
@@ -54,7 +57,7 @@ class AtomicCheckpointer(Checkpointer):
             keep_most_recent_by_count=keep_most_recent_by_count,
         )
         self._keep_from_best = keep_from_best
-        self._random_state = f"random_state_w{self._rank}"  # each process draws its own dropout
+        self._random_state = RANDOM_STATE.format(rank=self._rank)
         self._latest: Optional[Point] = None
         self._order_at_start = self._order_after_batch = random.getstate()
 
@@ -67,13 +70,13 @@ class AtomicCheckpointer(Checkpointer):
     def maybe_save_checkpoint(
         self, trainer: Any, num_epochs_completed: int, num_batches_in_epoch_completed: int
     ) -> bool:
-        # A recovered trainer finds its place by drawing all past batches again, but it does not
-        # validate again. So whatever validation drew from the shuffling generator is given back.
+        # Python's generator shuffles the data. A recovered trainer draws all past batches again,
+        # but does not validate again, so after each epoch we undo what validation drew.
         if num_batches_in_epoch_completed:
             self._order_after_batch = random.getstate()
         else:
             random.setstate(self._order_after_batch)
-            # After the last epoch the trainer reads best.th, which can take the gradients' place.
+            # Free the gradients, to make room for best.th, which is read after the last epoch.
             trainer.model.zero_grad(set_to_none=True)
         return super().maybe_save_checkpoint(
             trainer, num_epochs_completed, num_batches_in_epoch_completed
@@ -85,16 +88,17 @@ class AtomicCheckpointer(Checkpointer):
         checkpoint = trainer.get_checkpoint_state()  # None where another process saves the model
         if checkpoint is not None:
             _refuse_weights_that_are_not_finite(trainer.model)
-            state = {**checkpoint.trainer_state, **_unfinished_business(trainer)}
+            state = {**checkpoint.trainer_state, **_pending_steps(trainer)}
             files[TRAINING_STATE] = _without_numpy(state)
             files[WEIGHTS] = checkpoint.model_state  # last: its arrival completes the checkpoint
         for kind, state in files.items():
-            _save(state, self._run.path(point, kind))
+            with new_file(self._run.path(point, kind), force=True) as temporary:
+                save_tensors(state, temporary)
         self._note_latest(point)
         self._prune(point, list(files))
 
     def find_latest_checkpoint(self) -> Optional[Tuple[str, str]]:
-        point = self._latest or max(self._whole_checkpoints(), default=None)
+        point = self._latest or max(self._run.whole_checkpoints(self._rank), default=None)
         if point is None:
             return None
         return str(self._run.path(point)), str(self._run.path(point, TRAINING_STATE))
@@ -115,7 +119,7 @@ class AtomicCheckpointer(Checkpointer):
         weights = load_tensors(self._run.path(point))
         self._restore_generators(load_tensors(self._run.path(point, self._random_state)))
         self._note_latest(point)
-        self._finish_business(point, state)
+        self._take_pending_steps(point, state)
         return TrainerCheckpoint(weights, state)
 
     def _note_latest(self, point: Point) -> None:
@@ -140,19 +144,14 @@ class AtomicCheckpointer(Checkpointer):
                 for stale in sorted(set(old) - set(wanted)):
                     run.delete_weights(stale)
 
-    def _whole_checkpoints(self) -> List[Point]:
-        run, kinds = self._run, (WEIGHTS, TRAINING_STATE, self._random_state)
-        # torch writes zip files, whose index comes last: this also rejects a copy that broke off.
-        return [p for p in run.points() if all(zipfile.is_zipfile(run.path(p, k)) for k in kinds)]
-
     def _newest_that_all_processes_have(self) -> Optional[Point]:
-        everyones = [self._whole_checkpoints()]
+        everyones = [self._run.whole_checkpoints(self._rank)]
         if is_distributed():
             everyones *= dist.get_world_size()
             dist.all_gather_object(everyones, everyones[0])
         return max(set.intersection(*map(set, everyones)), default=None)
 
-    def _finish_business(self, point: Point, state: Dict[str, Any]) -> None:
+    def _take_pending_steps(self, point: Point, state: Dict[str, Any]) -> None:
         """Do what the trainer does between saving a checkpoint and starting the next epoch."""
         best = self._run.folder / f"best{self._run.suffix}.th"
         if state["becomes_best"]:
@@ -163,7 +162,7 @@ class AtomicCheckpointer(Checkpointer):
         state["epochs_completed"] += state["epochs_cancelled"]
 
     def _generator_states(self, device: torch.device) -> Dict[str, Any]:
-        on_gpu = device.type == "cuda"
+        on_gpu = device.type == "cuda"  # Each GPU has a generator of its own.
         return {
             "order_at_start": self._order_at_start,
             "order_after_batch": self._order_after_batch,
@@ -180,7 +179,7 @@ class AtomicCheckpointer(Checkpointer):
             torch.cuda.set_rng_state(state, device)
 
 
-def _unfinished_business(trainer: GradientDescentTrainer) -> Dict[str, Any]:
+def _pending_steps(trainer: GradientDescentTrainer) -> Dict[str, Any]:
     """What the trainer will do straight after this save, which a kill would make it forget."""
     tracker = trainer._metric_tracker
     epoch_ended = trainer._batches_in_epoch_completed == 0
@@ -210,8 +209,3 @@ def _without_numpy(state: Any) -> Any:
     if type(state) in (list, tuple):
         return type(state)(map(_without_numpy, state))
     return state.item() if isinstance(state, numpy.generic) else state
-
-
-def _save(state: Any, path: Path) -> None:
-    with new_file(path, force=True) as temporary:
-        save_tensors(state, temporary)

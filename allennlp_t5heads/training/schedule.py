@@ -26,7 +26,9 @@ class LinearSchedule(LearningRateScheduler):
         super().__init__(optimizer)
         self.steps = 0
         self.total_steps = num_epochs * num_steps_per_epoch if num_steps_per_epoch else None
-        if self.total_steps:
+        if None in self.base_values:
+            logger.info("The optimiser chooses its own learning rate, so the schedule is not used.")
+        elif self.total_steps:
             warmup_steps = min(warmup_steps, self.total_steps // 10)
         else:
             logger.warning(
@@ -36,13 +38,13 @@ class LinearSchedule(LearningRateScheduler):
             )
         self.warmup_steps = max(warmup_steps, 1)
 
-    def get_values(self) -> List[float]:
+    def get_values(self) -> List[Optional[float]]:
         share = min(self.steps / self.warmup_steps, 1.0)
         if self.total_steps and self.steps > self.warmup_steps:
             # Batching by token count may give a few more steps than announced. None is wasted.
             steps_left = max(self.total_steps - self.steps, 0) + 1
             share = steps_left / (self.total_steps - self.warmup_steps + 1)
-        return [share * peak for peak in self.base_values]
+        return [None if peak is None else share * peak for peak in self.base_values]
 
     def step(self, metric: Optional[float] = None) -> None:
         """The end of an epoch changes nothing."""

@@ -1,10 +1,12 @@
 import traceback
 
 import pytest
+import torch
 from allennlp.common.checks import ConfigurationError
 from allennlp.data.data_loaders import WorkerError
 from torch.multiprocessing.spawn import ProcessRaisedException
 
+from allennlp_t5heads import T5HeadsModel
 from allennlp_t5heads.commands.error_exit import describe_mistake
 from allennlp_t5heads.errors import InputError
 
@@ -63,3 +65,25 @@ def test_a_mistake_is_recognised_across_processes():
 def test_a_fault_of_the_program_keeps_its_traceback():
     for error in (KeyError("x"), EOFError(), *from_other_processes(KeyError(), InputError("old"))):
         assert describe_mistake(error) is None
+
+
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(1 << 50), lambda: bytearray(1 << 50)])
+def test_running_out_of_memory_ends_in_a_message(
+    run_allennlp, tiny_archive, pairs_file, monkeypatch, allocate
+):
+    monkeypatch.setattr(T5HeadsModel, "forward", lambda *args, **kwargs: allocate())
+    result = run_allennlp("evaluate", tiny_archive, pairs_file)
+    assert result.stderr.splitlines()[-1].startswith("allennlp evaluate: error: out of memory")
+
+
+@pytest.mark.parametrize("depth", [900, 5000])
+def test_json_nested_too_deeply_ends_in_a_message(run_allennlp, tiny_archive, tmp_path, depth):
+    inputs = tmp_path / "in.jsonl"
+    inputs.write_text('{"source": ' + "[" * depth + "]" * depth + "}\n")
+    result = run_allennlp("predict", tiny_archive, inputs)
+    assert result.returncode == 1 and "in.jsonl, line 1" in result.stderr.splitlines()[-1]
+
+
+def test_a_package_that_is_not_there_ends_in_a_message(run_allennlp):
+    result = run_allennlp("predict", "model", "data", "--include-package", "not_there.models")
+    assert "--include-package not_there.models is neither" in result.stderr

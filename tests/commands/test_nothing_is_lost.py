@@ -14,7 +14,9 @@ from allennlp_t5heads import T5HeadsPredictor
 from allennlp_t5heads.compat.serialization import load_tensors
 
 LINE = '{"source": "Hello"}\n'
-PARALLEL = json.dumps({"dataset_reader.source_suffix": "en", "dataset_reader.target_suffix": "de"})
+PARALLEL = json.dumps(
+    {"dataset_reader.source_suffix": ".en", "dataset_reader.target_suffix": ".de"}
+)
 
 
 @pytest.fixture(autouse=True)
@@ -121,7 +123,6 @@ def test_a_damaged_archive_is_refused(run_allennlp, command, data):
     assert "damaged" in fails_and_changes_nothing(run_allennlp, command, "m.tar.gz", data)
 
 
-@pytest.mark.xfail(reason="TEMP")
 @pytest.mark.parametrize("command", ["predict", "evaluate", "t5heads generate"])
 def test_a_weight_that_is_not_a_number_is_named(run_allennlp, command):
     weights = load_tensors("run/best.th")

@@ -180,7 +180,7 @@ def test_divergence_stops_the_run_and_leaves_the_good_weights(
 
 def test_a_scheduler_that_computes_with_numpy_recovers(tmp_path, tiny_checkpoint, pairs_file):
     scheduler = {"type": "cosine", "t_initial": 3}
-    overrides = {"trainer.learning_rate_scheduler": scheduler, "trainer.num_epochs": 1}
+    overrides = {**PLAIN, "trainer.learning_rate_scheduler": scheduler, "trainer.num_epochs": 1}
     run = trained(tmp_path / "run", tiny_checkpoint, pairs_file, overrides)
     state = load_tensors(run / "training_state_e1_b0.th")
     assert type(state["optimizer"]["param_groups"][0]["lr"]) is float

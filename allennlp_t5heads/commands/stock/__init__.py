@@ -5,7 +5,7 @@ from types import ModuleType
 
 from allennlp.commands import Subcommand
 
-from allennlp_t5heads.commands.stock import evaluate, others, predict, train
+from allennlp_t5heads.commands.stock import archives, evaluate, others, predict, train  # noqa: F401
 
 
 def _replace(name: str, module: ModuleType) -> None:

@@ -9,6 +9,8 @@ from allennlp.common import Params
 
 from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.commands.ownership import is_our_config
+from allennlp_t5heads.commands.stock.checks import check_training
+from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, refuse_to_overwrite, refuse_to_replace
 
@@ -23,6 +25,7 @@ def checked_config(args: argparse.Namespace) -> Params:
         raise InputError(f"the config or its overrides cannot be read. {reason}") from error
     if is_our_config(params.params):
         terminal.make_readable()
+        check_training(params)
     if getattr(args, "force", False):
         if hasattr(args, "output_path"):
             refuse_to_overwrite(args.output_path, [args.param_path, *_files_named(params)])
@@ -41,4 +44,6 @@ def _refuse_to_delete_inputs(folder: Path, config: Path, params: Params) -> None
 
 def _files_named(params: Params) -> List[PathLike]:
     named = [value for key, value in params.as_flat_dict().items() if _NAMES_A_FILE.search(key)]
-    return [value for value in named if isinstance(value, str)]
+    reader = params.params.get("dataset_reader")
+    data = [file for value in named for file in files_of(value, reader)]
+    return [*data, *(value for value in named if isinstance(value, str))]

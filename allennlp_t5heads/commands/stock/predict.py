@@ -2,18 +2,23 @@
 
 import argparse
 import json
+import os
 import sys
-from contextlib import ExitStack, nullcontext
-from typing import Iterator
+from contextlib import ExitStack
+from typing import Any, Iterator, Optional
 
 from allennlp.commands import predict
 from allennlp.common.file_utils import open_compressed
 from allennlp.common.util import JsonDict
 from allennlp.predictors import Predictor
+from tqdm import tqdm
 
 from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.commands.stock.shared import files_read, open_model, output_file
+from allennlp_t5heads.data.lines import read_lines
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.model import T5HeadsModel
+from allennlp_t5heads.predictor import T5HeadsPredictor
 
 
 def run(args: argparse.Namespace) -> None:
@@ -41,27 +46,39 @@ def run(args: argparse.Namespace) -> None:
             reads = files_read(args, archive, [args.input_file])
             path = stack.enter_context(output_file(args.output_file, reads, keep_unfinished=True))
             manager._output_file = stack.enter_context(open(path, "w", encoding="utf-8"))
+        if args.silent and isinstance(archive.model, T5HeadsModel):
+            manager.bar = stack.enter_context(tqdm(unit=" lines", leave=False, disable=None))
         manager.run()
 
 
 class _Manager(predict._PredictManager):
+    bar: Optional[tqdm] = None
+
+    def _maybe_print_to_console_and_file(self, *args: Any) -> None:
+        super()._maybe_print_to_console_and_file(*args)
+        if self.bar is not None:
+            self.bar.update()
+
     def _get_json_data(self) -> Iterator[JsonDict]:
         """As AllenNLP reads them, but an error names its line."""
-        name = self._input_file
-        if name == "-":
-            terminal.use_utf8(sys.stdin)
-        with nullcontext(sys.stdin) if name == "-" else open_compressed(name) as lines:
-            try:
-                for number, line in enumerate(lines, 1):
-                    if not line.isspace():
-                        yield self._parse(line, f"{name}, line {number}")
-            except UnicodeError as error:
-                raise InputError(f"{name} is not UTF-8 ({error}). Save it as UTF-8.") from error
-            except EOFError as error:
-                raise InputError(f"{name} is cut short ({error}).") from error
+        for number, line in enumerate(self._lines(), 1):
+            if line.strip():
+                try:
+                    record = self._predictor.load_line(line)
+                    if type(self._predictor) is T5HeadsPredictor:
+                        self._predictor.reader.to_pair(record)  # It lacks no field.
+                except (InputError, ValueError, RecursionError) as error:
+                    raise InputError(f"{self._input_file}, line {number}: {error}") from error
+                yield record
 
-    def _parse(self, line: str, place: str) -> JsonDict:
-        try:
-            return self._predictor.load_line(line)
-        except (InputError, ValueError, RecursionError) as error:
-            raise InputError(f"{place}: {error}") from error
+    def _lines(self) -> Iterator[str]:
+        name = self._input_file
+        is_plain = "://" not in name and not name.endswith((".bz2", ".lzma", ".xz"))
+        if is_plain and isinstance(self._predictor._model, T5HeadsModel):
+            yield from read_lines(os.path.expanduser(name))
+        elif name == "-":
+            terminal.use_utf8(sys.stdin)
+            yield from sys.stdin
+        else:
+            with open_compressed(name) as lines:
+                yield from lines

@@ -1,0 +1,61 @@
+"""The quick start, in real processes: our models skip the slow imports, and others get them."""
+
+import json
+import sys
+
+import nltk
+import pytest
+from allennlp.common.plugins import import_plugins
+
+import allennlp_t5heads_deferral as deferral
+
+SLOW = {"spacy", "torchvision", "nltk", "peft", "transformers.modeling_utils", "allennlp_models.rc"}
+
+
+def imported_by(result):
+    assert result.returncode == 0, result.stderr[-3000:]
+    return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+@pytest.mark.classic
+def test_predict_leaves_the_slow_libraries_alone(allennlp_command, tiny_archive, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"source": "Hello"}\n')
+    env = {"PYTHONPROFILEIMPORTTIME": 1}
+    result = allennlp_command("predict", tiny_archive, "in.jsonl", env=env, cwd=tmp_path)
+    assert "torch" in imported_by(result) and not SLOW & imported_by(result)
+    assert "predicted_text" in result.stdout
+
+
+def test_a_name_from_another_plugin_brings_it_in(allennlp_command, tiny_archive, pairs_file):
+    unused = {"type": "squad", "tokenizer": {"type": "whitespace"}}
+    config = json.loads(tiny_archive.with_name("config.json").read_text())
+    reader = {"type": "interleaving", "readers": {"a": config["dataset_reader"], "b": unused}}
+    overrides = {"validation_dataset_reader": config["dataset_reader"], "dataset_reader": reader}
+    result = allennlp_command("evaluate", tiny_archive, pairs_file, "-o", json.dumps(overrides))
+    assert result.returncode == 0 and "perplexity" in result.stdout, result.stderr[-3000:]
+
+
+def test_a_stand_in_acts_as_the_real_thing_until_it_is_replaced(monkeypatch):
+    module = type(sys)("allennlp.example")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    with deferral.deferring():
+        exec("from nltk import Tree\nimport nltk.tree\nkinds = [nltk.tree.Tree]", vars(module))
+    assert isinstance(module.Tree, deferral.StandIn)
+    assert isinstance(module.Tree("S", []), module.kinds[0])
+    assert module.Tree.fromstring("(S a)") == nltk.Tree("S", ["a"])
+    deferral.import_deferred()
+    assert module.Tree is nltk.Tree and module.nltk is nltk
+
+
+def test_finding_plugins_downloads_nothing(monkeypatch):
+    def nothing_found(name):
+        raise LookupError(name)
+
+    downloads = []
+    import_plugins()
+    monkeypatch.delitem(sys.modules, "allennlp_models.rc.tools.narrativeqa")
+    monkeypatch.setattr(nltk.data, "find", nothing_found)
+    monkeypatch.setattr(nltk, "download", downloads.append)
+    import_plugins()
+    assert "allennlp_models.rc.tools.narrativeqa" in sys.modules
+    assert downloads == []

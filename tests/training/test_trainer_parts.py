@@ -1,0 +1,93 @@
+"""AllenNLP's own optimisers, schedulers and callbacks, with our models."""
+
+import json
+import sys
+from importlib.machinery import ModuleSpec
+from unittest import mock
+
+import pytest
+
+from allennlp_t5heads import T5HeadsModel
+from allennlp_t5heads.compat.serialization import load_tensors
+from support.runs import metrics_of
+
+ADAFACTOR = {"type": "huggingface_adafactor"}
+
+
+@pytest.fixture
+def train(run_allennlp, tiny_config, tmp_path):
+    def run(overrides, *flags):
+        overrides = json.dumps({"validation_data_path": None, **overrides})
+        config = tiny_config(tmp_path)
+        return run_allennlp("train", config, "-s", tmp_path / "run", "-o", overrides, *flags)
+
+    return run
+
+
+@pytest.mark.classic
+@pytest.mark.parametrize("keys", [{}, {"lr": 0.01, "relative_step": False}])
+def test_adafactor_trains_all_that_is_not_frozen(train, tmp_path, keys):
+    overrides = {
+        "trainer.optimizer": {**ADAFACTOR, **keys},
+        "trainer.learning_rate_scheduler": {"type": "t5heads_linear"},
+        "trainer.no_grad": [r"^t5\.encoder\.blocks"],
+        "trainer.num_epochs": 2,
+    }
+    assert train(overrides).returncode == 0
+    first, second = (load_tensors(tmp_path / f"run/model_state_e{n}_b0.th") for n in (1, 2))
+    unchanged = {name for name in first if first[name].equal(second[name])}
+    assert unchanged == {name for name in first if name.startswith("t5.encoder.blocks")}
+
+
+@pytest.mark.classic
+def test_the_stock_model_and_checkpointer_recover_with_a_cosine_schedule(train, tmp_path):
+    overrides = {
+        "model.type": "t5",
+        "trainer.learning_rate_scheduler": {"type": "cosine", "t_initial": 3},
+        "trainer.num_epochs": 2,
+    }
+    train(overrides)
+    (tmp_path / "run/model_state_e2_b0.th").unlink()
+    assert train(overrides, "--recover").returncode == 0
+    assert metrics_of(tmp_path / "run")["epoch"] == 1
+
+
+def test_wandb_gets_the_losses_or_is_asked_for(train, monkeypatch):
+    overrides = {"trainer.callbacks": [{"type": "wandb"}]}
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert "pip install wandb" in train(overrides).stderr
+    wandb = mock.Mock(
+        ["init", "save", "watch", "log", "finish"], __spec__=ModuleSpec("wandb", None)
+    )
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    assert train(overrides, "--force").returncode == 0
+    assert wandb.log.call_args_list[0].args[0]["train/loss"] > 0
+
+
+def test_the_model_is_told_the_steps_taken_before_each_batch(train, monkeypatch):
+    forward, steps = T5HeadsModel.forward, []
+
+    def recording(model, **batch):
+        steps.append(model.optimizer_steps)
+        return forward(model, **batch)
+
+    monkeypatch.setattr(T5HeadsModel, "forward", recording)
+    train({"trainer.num_epochs": 2, "trainer.num_gradient_accumulation_steps": 2})
+    assert steps == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "overrides, cause",
+    [
+        ({"data_loader.batch_size": -4}, "data_loader.batch_size is -4"),
+        ({"trainer.num_gradient_accumulation_steps": 0}, "must be at least 1"),
+        ({"trainer.optimizer": "sparse_adam"}, "sparse gradients"),
+        ({"trainer.optimizer": {**ADAFACTOR, "lr": 0.01}}, '"relative_step": false'),
+        ({"trainer.optimizer.lr": -1}, "Invalid learning rate"),
+        ({"trainer.callbacks": ["mixed_precision_backward"]}, "bfloat16"),
+        ({"trainer.num_epochs": "three"}, "wrong type"),
+    ],
+)
+def test_what_cannot_work_says_why(train, overrides, cause):
+    result = train(overrides)
+    assert result.returncode == 1 and cause in result.stderr.splitlines()[-1]
