@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, List, Optional, Tuple
 
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import new_file
+from allennlp_t5heads.files import Reads, new_file
 
 if TYPE_CHECKING:
     from allennlp_t5heads.data.reader import T5HeadsReader
@@ -35,20 +35,27 @@ def add_measuring(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="pairs to run together; it does not change the result",
     )
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
+    add_plot(parser)
     options.add_json(parser)
     options.add_force(parser)
+
+
+def add_plot(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
+
+
+def claim_plot(stack: ExitStack, args: argparse.Namespace, reads: Reads) -> Optional[Path]:
+    """Where to draw. Claim it first, so that a name in use is refused before the long part."""
+    if args.plot and args.plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise InputError(f"--plot {args.plot} must end in one of {', '.join(PLOT_SUFFIXES)}.")
+    return stack.enter_context(new_file(args.plot, args.force, reads)) if args.plot else None
 
 
 def measure_and_report(
     args: argparse.Namespace, measure: Callable, table: Callable[[Any], str], figure: Callable
 ) -> None:
-    if args.plot and args.plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise InputError(f"--plot {args.plot} must end in one of {', '.join(PLOT_SUFFIXES)}.")
     with ExitStack() as stack:
-        # Claimed first, so that a name in use is refused before the long part.
-        reads = [args.model, args.data]
-        plot = stack.enter_context(new_file(args.plot, args.force, reads)) if args.plot else None
+        plot = claim_plot(stack, args, [args.model, args.data])
         predictor = options.load_predictor(args)
         sources, targets = _read_ids(predictor.reader, args.data, args.max_pairs)
         result = measure(predictor.model.t5, sources, targets, args.batch_size)

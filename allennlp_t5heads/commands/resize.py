@@ -1,0 +1,25 @@
+"""Give a trained model another attention_head_size.
+
+Smaller heads approximate the old ones on your data, and larger heads compute exactly the same.
+"""
+
+import argparse
+from functools import partial
+
+from allennlp_t5heads.commands import options, surgery_options
+from allennlp_t5heads.surgery import resize_heads
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    surgery_options.add_operation(parser)
+    parser.add_argument(
+        "--head-size", type=options.positive, required=True, metavar="N", help="the new size"
+    )
+    parser.add_argument(
+        "--value-size", type=options.positive, metavar="N", help="the values' size, if it differs"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    resize = partial(resize_heads, head_size=args.head_size, value_size=args.value_size)
+    surgery_options.operate(args, resize)

@@ -1,0 +1,125 @@
+"""What `rank`, `prune` and `resize` share: their examples, and the report of what changed."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any, Callable, Dict, List, Mapping
+
+from allennlp_t5heads.checkpoints import Checkpoint, read_checkpoint, write_archive
+from allennlp_t5heads.commands import options
+from allennlp_t5heads.data.paths import files_of
+from allennlp_t5heads.files import new_file
+from allennlp_t5heads.surgery.examples import BATCH_SIZE, MAX_PAIRS, Examples, reader_keys_of
+from allennlp_t5heads.surgery.heads import all_heads
+from allennlp_t5heads.surgery.sizes import sizes_of
+
+DATA_HELP = "pairs, or sources alone, in which case the model's own outputs are the targets"
+
+_LABELS = {
+    "num_heads": "heads",
+    "head_size": "head size",
+    "value_size": "value size",
+    "attention_parameters": "attention parameters",
+    "parameters": "all parameters",
+    "cache_bytes": "cache, bytes a token",
+    "perplexity": "perplexity",
+}
+
+
+def add_examples(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-pairs",
+        type=options.positive,
+        default=MAX_PAIRS,
+        metavar="N",
+        help="pairs to draw from the data",
+    )
+    parser.add_argument(
+        "--batch-size",
+        type=options.positive,
+        default=BATCH_SIZE,
+        metavar="N",
+        help="pairs to run together; it does not change the result",
+    )
+    parser.add_argument(
+        "--reader",
+        type=_json_object,
+        default={},
+        metavar="JSON",
+        help='dataset reader keys for this data, such as \'{"target_field": "summary"}\'',
+    )
+    options.add_json(parser)
+    options.add_force(parser)
+
+
+def add_operation(parser: argparse.ArgumentParser) -> None:
+    options.add_running_model(parser)
+    parser.add_argument("archive", metavar="ARCHIVE", type=Path, help="the .tar.gz file to write")
+    parser.add_argument("--data", required=True, metavar="FILE", help=DATA_HELP)
+    add_examples(parser)
+
+
+def read_model(args: argparse.Namespace) -> Checkpoint:
+    checkpoint = read_checkpoint(args.model)
+    return checkpoint if args.prefix is None else checkpoint.with_prefix(args.prefix)
+
+
+def inputs(args: argparse.Namespace, checkpoint: Checkpoint) -> List[str]:
+    return [args.model, *files_of(args.data, {**reader_keys_of(checkpoint), **args.reader})]
+
+
+def read_examples(args: argparse.Namespace, checkpoint: Checkpoint) -> Examples:
+    settings = args.max_pairs, args.batch_size, args.cuda_device
+    return Examples(checkpoint, args.data, *settings, reader=args.reader)
+
+
+def operate(
+    args: argparse.Namespace, operation: Callable[[Checkpoint, Examples], Checkpoint]
+) -> None:
+    old = read_model(args)
+    # Claimed first, so that a name in use is refused before the long part.
+    with new_file(args.archive, args.force, inputs(args, old)) as file:
+        calibration, held_out = read_examples(args, old).split()
+        new = operation(old, calibration)
+        before, after = measures(old, held_out), measures(new, held_out)
+        write_archive(new, file)
+    remaining = set(all_heads(new.geometry))
+    removed = [head for head in all_heads(old.geometry) if head not in remaining]
+    report = {
+        "archive": str(args.archive),
+        "calibration_pairs": len(calibration),
+        "held_out_pairs": len(held_out),
+        "targets_are_outputs": held_out.targets_are_outputs,
+        **{f"{key}_before": value for key, value in before.items()},
+        **{f"{key}_after": value for key, value in after.items()},
+        "removed": [head._asdict() for head in removed],
+    }
+    lines = [f"{'':22}{'before':>14}{'after':>14}"]
+    for key in before:
+        change = f"{after[key] / before[key] - 1:+9.1%}" if after[key] != before[key] else ""
+        lines.append(row(key, before, after) + change)
+    lines.append(
+        f"Calibrated on {len(calibration):,} pairs. The perplexity is that of "
+        f"{targets_in_words(held_out)} in {len(held_out):,} others."
+    )
+    options.print_report(args, report, "\n".join([*lines, f"Wrote {args.archive}."]))
+
+
+def measures(checkpoint: Checkpoint, examples: Examples) -> Dict[str, float]:
+    return {**sizes_of(checkpoint), "perplexity": examples.perplexity(checkpoint)}
+
+
+def row(key: str, *columns: Mapping[str, float]) -> str:
+    form = ">14,.2f" if key == "perplexity" else ">14,"
+    return f"{_LABELS[key]:22}" + "".join(format(column[key], form) for column in columns)
+
+
+def targets_in_words(examples: Examples) -> str:
+    return "the given model's own outputs" if examples.targets_are_outputs else "the targets"
+
+
+def _json_object(text: str) -> Dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object") from None

@@ -1,0 +1,200 @@
+"""The pairs that surgery calibrates and measures on, and running a model over them."""
+
+import copy
+import heapq
+import itertools
+import logging
+import math
+import os
+import random
+from typing import Any, Dict, Iterable, Iterator, List, Mapping, NamedTuple, Optional, Tuple, TypeVar
+
+import torch
+from allennlp.common import Params
+from allennlp.common.checks import check_for_gpu
+from allennlp.common.util import int_to_device
+from torch import Tensor
+from tqdm import tqdm
+
+from allennlp_t5heads.attention.site import Probe
+from allennlp_t5heads.checkpoints import Checkpoint
+from allennlp_t5heads.data.pairs import Pair
+from allennlp_t5heads.data.reader import T5HeadsReader
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.batches import Tokens, by_length
+from allennlp_t5heads.layers.layout import Layout
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
+from allennlp_t5heads.modules.stack import StackOutput
+from allennlp_t5heads.training.loss import cross_entropy
+
+logger = logging.getLogger(__name__)
+
+MAX_PAIRS = 320
+BATCH_SIZE = 16
+
+_HELD_OUT = 5  # one source in so many
+_STOCK_READER_KEYS = ("source_prefix", "source_max_tokens", "target_max_tokens")
+
+Item = TypeVar("Item")
+Ids = List[int]
+
+
+class Batch(NamedTuple):
+    source: Tokens
+    target: Tokens
+
+    def decode(self, module: EncoderDecoder, probe: Optional[Probe] = None) -> StackOutput:
+        encoded = module.encode(*self.source, probe=probe)
+        inputs = module.shift_right(self.target.ids)
+        return module.decode(inputs, self.target.mask, encoded, probe=probe)
+
+    def loss(self, module: EncoderDecoder) -> Tensor:
+        """The negative log-probability of the targets, summed."""
+        decoded = self.decode(module)
+        labels = decoded.layout.pack(self.target.ids)
+        return cross_entropy(module.scale_output(decoded.hidden), module.lm_head.weight, labels)[0]
+
+    def query_layout(self, site: str) -> Layout:
+        return Layout(self.source.mask if site == "encoder" else self.target.mask)
+
+    def key_layout(self, site: str) -> Layout:
+        return Layout(self.target.mask if site == "decoder" else self.source.mask)
+
+
+class Examples:
+    """A fixed random sample of some data, as one checkpoint's token ids.
+
+    `data` is a data path, or an iterable of (source, target) pairs or of sources. With sources
+    alone, the checkpoint's greedy outputs are the targets. The keys in `reader` replace those of
+    the checkpoint's dataset reader.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        data: Any,
+        max_pairs: int = MAX_PAIRS,
+        batch_size: int = BATCH_SIZE,
+        cuda_device: int = -1,
+        reader: Optional[Mapping[str, Any]] = None,
+    ) -> None:
+        if min(max_pairs, batch_size) < 1:
+            raise InputError("max_pairs and batch_size must be at least 1.")
+        check_for_gpu(cuda_device)
+        self.batch_size, self.device = batch_size, int_to_device(cuda_device)
+        self._fingerprint = checkpoint.tokenizer.fingerprint
+        self.targets_are_outputs = False
+        keys = {**reader_keys_of(checkpoint), **(reader or {})}
+        self._read(checkpoint, data, keys, max_pairs)
+
+    def _read(self, checkpoint: Checkpoint, data: Any, keys: Dict, max_pairs: int) -> None:
+        reader = T5HeadsReader.from_params(Params(copy.deepcopy(keys)), model_name=checkpoint)
+        is_path = isinstance(data, (str, os.PathLike, dict))
+        blocks = (keys, *(keys.get("parts") or {}).values())
+        if is_path and any(block.get("span_corruption") for block in blocks):
+            instances = _sample(reader.for_evaluation().read(data), max_pairs)
+            self.pairs = [
+                (list(row["source_tokens"].token_ids), list(row["target_tokens"].token_ids))
+                for row in instances
+            ]
+            return
+        reader = reader.for_prediction()
+        rows = reader.pairs(data) if is_path else (_as_pair(reader, item) for item in data)
+        chosen = _usable(_sample((row for row in rows if row.source.strip()), max_pairs))
+        if not chosen:
+            raise InputError(f"{data if is_path else 'The data'} holds no source text.")
+        sources = reader.encode_sources(chosen)
+        if chosen[0].references:
+            targets = reader.encode_targets([row.references[0] for row in chosen])
+        else:
+            logger.info("The data has no targets, so the model's own outputs stand in for them.")
+            self.targets_are_outputs = True
+            targets = self._outputs(checkpoint, sources)
+        self.pairs = list(zip(sources, targets))
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def split(self) -> Tuple["Examples", "Examples"]:
+        """Four fifths to calibrate on, and a fifth with other sources to measure on."""
+        sources = list(dict.fromkeys(tuple(source) for source, _ in self.pairs))
+        if len(sources) < 2:
+            raise InputError(
+                "Too little data: there is one source, and some must be kept apart to measure on. "
+                "Give more pairs, best a few hundred, and raise --max-pairs if it limits them."
+            )
+        held_out = set(sources[::_HELD_OUT])
+        return (
+            self._with([pair for pair in self.pairs if tuple(pair[0]) not in held_out]),
+            self._with([pair for pair in self.pairs if tuple(pair[0]) in held_out]),
+        )
+
+    @torch.no_grad()
+    def perplexity(self, checkpoint: Checkpoint) -> float:
+        module = self.load(checkpoint)
+        loss = sum(float(batch.loss(module)) for batch in self.batches("Scoring"))
+        return math.exp(min(loss / sum(len(target) for _, target in self.pairs), 700))
+
+    def load(self, checkpoint: Checkpoint) -> EncoderDecoder:
+        """A frozen module to run these pairs through. It is the caller's own, to put hooks on."""
+        if checkpoint.tokenizer.fingerprint != self._fingerprint:
+            raise InputError(
+                f"The examples were made with another tokenizer than that of {checkpoint.name}. "
+                "Make them again from this checkpoint."
+            )
+        return checkpoint.build().eval().requires_grad_(False).to(self.device)
+
+    def groups(self, size: int) -> Iterator["Examples"]:
+        """Groups of `size` different pairs at most, round and round the data without end."""
+        endless = itertools.cycle(self.pairs)
+        while True:
+            yield self._with(list(itertools.islice(endless, min(size, len(self)))))
+
+    def batches(self, description: Optional[str] = None) -> Iterator[Batch]:
+        """Batches of similar length, with a progress bar if there is a `description`."""
+        groups = by_length([len(s) + len(t) for s, t in self.pairs], self.batch_size)
+        for rows in groups if description is None else progress(groups, description, len(groups)):
+            sides = zip(*(self.pairs[row] for row in rows))
+            yield Batch(*(Tokens.padded(side, self.device) for side in sides))
+
+    def _with(self, pairs: List[Tuple[Ids, Ids]]) -> "Examples":
+        examples = copy.copy(self)
+        examples.pairs = pairs
+        return examples
+
+    def _outputs(self, checkpoint: Checkpoint, sources: List[Ids]) -> List[Ids]:
+        raise NotImplementedError
+
+
+def reader_keys_of(checkpoint: Checkpoint) -> Dict[str, Any]:
+    """The keys for our reader that make it read as the checkpoint's own does."""
+    config = checkpoint.config
+    keys = dict(config.get("validation_dataset_reader") or config["dataset_reader"])
+    if keys.pop("type", None) != "t5heads":
+        keys = {key: keys[key] for key in _STOCK_READER_KEYS if key in keys}
+    return {key: keys[key] for key in keys if key not in ("model_name", "max_instances")}
+
+
+def progress(batches: Iterable[Item], description: str, total: int) -> Iterable[Item]:
+    return tqdm(batches, description, total, leave=False, unit=" batches", mininterval=1)
+
+
+def _sample(items: Iterable[Item], count: int) -> List[Item]:
+    """Drawn from the whole stream, which may be sorted, in memory for `count` items alone."""
+    draw = random.Random(0).random
+    return heapq.nsmallest(count, items, key=lambda _: draw())
+
+
+def _as_pair(reader: T5HeadsReader, item: Any) -> Pair:
+    texts = list(item) if isinstance(item, (tuple, list)) and len(item) == 2 else [item]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"The data holds {item!r}, which is neither a text nor a pair of texts.")
+    return reader.to_pair(texts[0])._replace(references=list(filter(str.strip, texts[1:])))
+
+
+def _usable(rows: List[Pair]) -> List[Pair]:
+    """The rows with a target, or all of them if none has one."""
+    complete = [row for row in rows if row.references]
+    if 0 < len(complete) < len(rows):
+        logger.warning("Left out %d of the rows, which have no target.", len(rows) - len(complete))
+    return complete or rows

@@ -1,0 +1,88 @@
+"""Finding a model's attentions and heads, and putting new tensors in their place."""
+
+from typing import Dict, List, Mapping, NamedTuple, Tuple
+
+import torch
+from torch import Tensor
+
+from allennlp_t5heads.attention.base import HeadAttention
+from allennlp_t5heads.checkpoints import Checkpoint
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.geometry import SITES, Geometry
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
+
+Place = Tuple[str, int]  # an attention's site and layer
+Tensors = Dict[str, Tensor]  # one attention's, under names such as "query.weight"
+
+_PATHS = {
+    "encoder": "encoder.blocks.{}.layer.0.self_attention",
+    "decoder": "decoder.blocks.{}.layer.0.self_attention",
+    "cross": "decoder.blocks.{}.layer.1.enc_dec_attention",
+}
+
+
+class Head(NamedTuple):
+    site: str
+    layer: int
+    head: int  # its number before any pruning
+
+    def __str__(self) -> str:
+        return f"{self.site}:{self.layer}:{self.head}"
+
+
+def heads_by_place(geometry: Geometry) -> Dict[Place, List[int]]:
+    places = [(site, layer) for site in SITES for layer in range(geometry.num_layers(site))]
+    return {place: geometry.heads_at(*place) for place in places}
+
+
+def all_heads(geometry: Geometry) -> List[Head]:
+    return [Head(*place, h) for place, heads in heads_by_place(geometry).items() for h in heads]
+
+
+def attentions_of(module: EncoderDecoder) -> Dict[Place, HeadAttention]:
+    parts = dict(module.named_modules())
+    places = heads_by_place(module.geometry)
+    return {(site, layer): parts[_PATHS[site].format(layer)] for site, layer in places}
+
+
+def blank_attentions(geometry: Geometry) -> Dict[Place, HeadAttention]:
+    """Attentions with this geometry's shapes and scales, and no weights yet."""
+    return attentions_of(EncoderDecoder.from_geometry(geometry, initialize=False))
+
+
+def with_attentions(
+    checkpoint: Checkpoint, geometry: Geometry, changed: Mapping[Place, Tensors]
+) -> Checkpoint:
+    weights = dict(checkpoint.weights)
+    for (site, layer), tensors in changed.items():
+        path = _PATHS[site].format(layer)
+        weights.update({f"{path}.{name}": tensor.contiguous() for name, tensor in tensors.items()})
+    return checkpoint.replace(geometry=geometry, weights=weights)
+
+
+def attention_type(geometry: Geometry, site: str) -> str:
+    return "dot_product" if site == "cross" else getattr(geometry, f"{site}_attention")["type"]
+
+
+@torch.no_grad()
+def attends_alike(old: HeadAttention, new: HeadAttention, tensors: Tensors) -> bool:
+    """Whether the heads of `new`, given these tensors, weigh some random states as in `old`.
+
+    A user's attention may depend on the number or size of its heads in ways that no shape shows.
+    """
+    if any(tensors[name].shape != blank.shape for name, blank in new.state_dict().items()):
+        return False
+    new.load_state_dict(tensors)
+    shape = (1, min(8, old.max_positions), old.hidden_size)
+    states = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    before, after = (
+        attention.eval()(states, output_attentions=True).attention_probs for attention in (old, new)
+    )
+    kept = [old.heads.index(head) for head in new.heads]
+    return torch.allclose(before[:, kept], after, rtol=1e-3, atol=1e-3)
+
+
+def unsupported(geometry: Geometry, site: str, operation: str, reason: str) -> InputError:
+    return InputError(
+        f"The {site}'s {attention_type(geometry, site)} attention cannot be {operation}: {reason}"
+    )

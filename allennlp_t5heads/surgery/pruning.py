@@ -1,0 +1,208 @@
+"""Removing heads, and choosing which."""
+
+import math
+from collections import defaultdict
+from typing import Any, Dict, Iterable, List, Optional, Tuple
+
+import torch
+from torch import Tensor
+
+from allennlp_t5heads.attention.base import HeadAttention
+from allennlp_t5heads.checkpoints import Checkpoint
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.geometry import SITES, Geometry
+from allennlp_t5heads.surgery.examples import Examples
+from allennlp_t5heads.surgery.heads import (
+    Head,
+    Place,
+    Tensors,
+    attends_alike,
+    attentions_of,
+    blank_attentions,
+    heads_by_place,
+    unsupported,
+    with_attentions,
+)
+from allennlp_t5heads.surgery.moments import (
+    Moments,
+    finite,
+    measure_moments,
+    output_gradients,
+    products_by_head,
+)
+from allennlp_t5heads.surgery.refitting import correction, inverse_scales
+
+Kept = Dict[Place, List[int]]
+
+_ROUND_SHARE = 1 / 16  # of the heads, removed before the gradients are measured again
+_ROUND_PAIRS = 64
+_COST_RIDGE = 0.01
+
+
+def prune_heads(
+    checkpoint: Checkpoint,
+    examples: Examples,
+    fraction: Optional[float] = None,
+    heads: Optional[Iterable[Tuple[str, int, int]]] = None,
+) -> Checkpoint:
+    """The checkpoint without the `fraction` of its heads that it misses least, or without `heads`.
+
+    A head is a site, a layer and the number that it had before any pruning.
+    """
+    if (fraction is None) == (heads is None):
+        raise InputError("Give either a fraction of the heads to remove, or a list of them.")
+    geometry = checkpoint.geometry
+    kept = _without(geometry, heads or ())
+    if fraction is not None:
+        rounds = _round_sizes(kept, fraction)
+    elif kept == heads_by_place(geometry):
+        raise InputError("The list of heads to remove is empty.")
+    _check_prunable(checkpoint, kept if heads else {p: h[-1:] for p, h in kept.items()})
+    moments = measure_moments(checkpoint, examples)
+    pruned = _cut(checkpoint, kept, moments)
+    if fraction is not None:
+        samples = examples.groups(_ROUND_PAIRS)
+        for number, (count, sample) in enumerate(zip(rounds, samples), start=1):
+            sensitivities = _sensitivities(pruned, sample, f"Round {number} of {len(rounds)}")
+            kept = _without_cheapest(count, pruned.geometry, geometry, moments, sensitivities)
+            pruned = _cut(checkpoint, kept, moments)
+    return pruned
+
+
+def _without(geometry: Geometry, heads: Iterable[Tuple[str, int, int]]) -> Kept:
+    present, kept = heads_by_place(geometry), heads_by_place(geometry)
+    for site, layer, number in heads:
+        missing = f"There is no head {Head(site, layer, number)}"
+        if site not in SITES:
+            raise InputError(f"{missing}: the sites are {', '.join(SITES)}.")
+        if (site, layer) not in present:
+            raise InputError(f"{missing}: the layers are 0 to {geometry.num_layers(site) - 1}.")
+        if number not in present[site, layer]:
+            numbers = ", ".join(map(str, present[site, layer]))
+            raise InputError(f"{missing}: that attention has the heads {numbers}.")
+        kept[site, layer] = [head for head in kept[site, layer] if head != number]
+        if not kept[site, layer]:
+            raise InputError(f"That would empty {site} layer {layer}. Keep one of its heads.")
+    return kept
+
+
+def _round_sizes(present: Kept, fraction: float) -> List[int]:
+    """How many heads each round removes."""
+    total = sum(map(len, present.values()))
+    most = total - len(present)
+    if not 0 < fraction <= 1:
+        raise InputError(f"The fraction is {fraction}, but must lie between 0 and 1, such as 0.25.")
+    count = round(fraction * total)
+    if count == 0:
+        raise InputError(f"A fraction of {fraction} is none of the {total} heads. Give more.")
+    if count > most:
+        raise InputError(
+            f"A fraction of {fraction} is {count} of the {total} heads, which would empty an "
+            f"attention. Each of the {len(present)} keeps one head, so at most {most} can go: "
+            f"a fraction of {math.floor(100 * most / total) / 100}."
+        )
+    size = math.ceil(total * _ROUND_SHARE)
+    return [min(size, count - done) for done in range(0, count, size)]
+
+
+def _check_prunable(checkpoint: Checkpoint, kept: Kept) -> None:
+    geometry, attentions = checkpoint.geometry, attentions_of(checkpoint.build())
+    for place, new in blank_attentions(_keeping(geometry, kept)).items():
+        if not attends_alike(attentions[place], new, _sliced(attentions[place], new)):
+            reason = (
+                "its heads attend differently once others are gone. Let it take their numbers "
+                "from self.heads, and keep each per-head tensor along one axis."
+            )
+            raise unsupported(geometry, place[0], "pruned", reason)
+
+
+def _sensitivities(pruned: Checkpoint, examples: Examples, description: str) -> Dict[Place, Tensor]:
+    """How the loss curves with each head's output: its gradient's products, [H, dv, dv]."""
+    sums: Dict[Place, Any] = defaultdict(float)
+    for place, _, _, gradient in output_gradients(pruned, examples, description):
+        sums[place] += products_by_head(gradient, len(pruned.geometry.heads_at(*place)))
+    return {place: finite(total, pruned) for place, total in sums.items()}
+
+
+def _without_cheapest(
+    count: int,
+    current: Geometry,
+    original: Geometry,
+    moments: Dict[Place, Moments],
+    sensitivities: Dict[Place, Tensor],
+) -> Kept:
+    """Remove one head at a time, so that two heads cannot each count on the other to stand in."""
+    kept = heads_by_place(current)
+
+    def costs_at(place: Place) -> Tensor:
+        columns = _columns(original.heads_at(*place), kept[place], original.value_size)
+        rows = [current.heads_at(*place).index(head) for head in kept[place]]
+        outputs = moments[place]["outputs"][columns][:, columns] / moments[place]["tokens"]
+        return _costs(outputs, sensitivities[place][rows])
+
+    costs = {place: costs_at(place) for place in kept}
+    for _ in range(count):
+        place = min((p for p in kept if len(kept[p]) > 1), key=lambda p: float(costs[p].min()))
+        del kept[place][int(costs[place].argmin())]
+        costs[place] = costs_at(place)
+    return kept
+
+
+def _costs(outputs: Tensor, sensitivities: Tensor) -> Tensor:
+    """The loss that each head's removal would add after refitting, to second order: [H].
+
+    Refitting restores the part of a head's output that the other heads predict. The products of
+    the remainder are the inverse of the head's own block in the inverse of `outputs`.
+    """
+    heads, size, _ = sensitivities.shape
+    scales = inverse_scales(outputs)
+    inverse = (scales * outputs * scales.t() + _COST_RIDGE * torch.eye(len(outputs))).inverse()
+    blocks = inverse.reshape(heads, size, heads, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    spreads = outputs.diagonal().sqrt().view(heads, size, 1)
+    return (spreads * blocks.inverse() * spreads.mT * sensitivities).sum((1, 2))
+
+
+def _cut(checkpoint: Checkpoint, kept: Kept, moments: Dict[Place, Moments]) -> Checkpoint:
+    geometry, attentions = _keeping(checkpoint.geometry, kept), attentions_of(checkpoint.build())
+    changed = {
+        place: _refitted(attentions[place], new, moments[place])
+        for place, new in blank_attentions(geometry).items()
+        if new.heads != attentions[place].heads
+    }
+    return with_attentions(checkpoint, geometry, changed)
+
+
+def _keeping(geometry: Geometry, kept: Kept) -> Geometry:
+    layers = {site: [kept[site, n] for n in range(geometry.num_layers(site))] for site in SITES}
+    return geometry.replace(kept_heads=layers)
+
+
+def _sliced(old: HeadAttention, new: HeadAttention) -> Tensors:
+    """The kept heads' part of each tensor. The axis that is shorter in `new` runs over heads."""
+    tensors, blanks = dict(old.state_dict()), new.state_dict()
+    for name, tensor in tensors.items():
+        for axis, (length, new_length) in enumerate(zip(tensor.shape, blanks[name].shape)):
+            if length != new_length:
+                columns = _columns(old.heads, new.heads, length // len(old.heads))
+                tensors[name] = tensors[name].index_select(axis, columns)
+    return tensors
+
+
+def _refitted(old: HeadAttention, new: HeadAttention, moments: Moments) -> Tensors:
+    tensors = _sliced(old, new)
+    columns = _columns(old.heads, new.heads, old.value_head_size)
+    lost = old.output.weight.detach().index_fill(1, columns, 0)
+    tensors["output.weight"] += correction(lost, moments, lambda rows: rows[:, columns])
+    if old.gated:
+        # The norm spans all heads. Its gain and offset give the kept ones their usual level back.
+        kept = moments["normed values"][:, _columns(old.heads, new.heads, 1)]
+        mean, square = (kept.mean(1) / moments["tokens"]).tolist()
+        tensors["value_norm.bias"] += tensors["value_norm.weight"] * mean
+        tensors["value_norm.weight"] *= math.sqrt(max(square - mean**2, 0))
+    return tensors
+
+
+def _columns(heads: List[int], kept: List[int], size: int) -> Tensor:
+    """Where the `kept` heads lie on an axis that gives each of `heads` this size."""
+    starts = torch.tensor([heads.index(head) for head in kept]) * size
+    return (starts.unsqueeze(1) + torch.arange(size)).flatten()
