@@ -35,8 +35,6 @@ class Geometry:
     feedforward_size: int = 2048
     num_encoder_layers: int = 6
     num_decoder_layers: int = 6
-    # For a site, the numbers of the heads that each layer keeps. A site left out keeps them all.
-    kept_heads: Optional[Dict[str, List[List[int]]]] = None
 
     encoder_attention: Dict[str, Any] = dataclasses.field(default_factory=_dot_product)
     decoder_attention: Dict[str, Any] = dataclasses.field(default_factory=_dot_product)
@@ -54,7 +52,6 @@ class Geometry:
     relative_attention_max_distance: int = 128
     max_positions: int = 128  # rows of a learned position table, where there is one
 
-    share_embeddings: bool = True  # between the encoder and the decoder
     tie_word_embeddings: bool = True  # the decoder's embeddings and the output matrix
     scale_output: bool = True  # the decoder's output, by hidden_size ** -0.5
     scale_embeddings: bool = False  # by hidden_size ** 0.5
@@ -67,6 +64,10 @@ class Geometry:
     pad_token_id: int = 0
     eos_token_id: int = 1
     decoder_start_token_id: int = 0
+
+    share_embeddings: bool = True  # between the encoder and the decoder
+    # For a site, the numbers of the heads that each layer keeps. A site left out keeps them all.
+    kept_heads: Optional[Dict[str, List[List[int]]]] = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

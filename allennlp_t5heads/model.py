@@ -3,29 +3,33 @@
 import inspect
 import math
 import os
-from typing import Any, Callable, Dict, List, Optional, Sequence, Union
+from typing import Any, Dict, List, Optional, Sequence, Union
 
 import torch
 from allennlp.common import Params
 from allennlp.data import TextFieldTensors, Vocabulary
 from allennlp.models import Model
-from allennlp.nn.beam_search import BeamSearch
 from allennlp.nn.checkpoint import CheckpointWrapper
 from allennlp.nn.util import get_token_ids_from_text_field_tensors
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from allennlp_t5heads.assembly import assemble
-from allennlp_t5heads.decoding.beams import Hypothesis
+from allennlp_t5heads.decoding.jobs import Output, Request
+from allennlp_t5heads.decoding.labels import label_log_probs
 from allennlp_t5heads.decoding.notices import OutputNotices
-from allennlp_t5heads.decoding.precision import check_precision, warn_if_slow
-from allennlp_t5heads.decoding.searcher import Searcher
-from allennlp_t5heads.decoding.settings import build_beam_search
+from allennlp_t5heads.decoding.options import SearchOptions
+from allennlp_t5heads.decoding.rules import distinct_ids
+from allennlp_t5heads.decoding.sampling import Seeds
+from allennlp_t5heads.decoding.search import Search
+from allennlp_t5heads.decoding.settings import SearchSettings
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.batches import IdLists, Tokens
+from allennlp_t5heads.layers.precision import check_precision, multiplying_in
 from allennlp_t5heads.metrics import RunningMean, TextMetrics
 from allennlp_t5heads.training.adapters import Lora, save_only_what_trains
 from allennlp_t5heads.training.disagreement import Disagreement
-from allennlp_t5heads.training.objective import Losses, Objective, Tokens, explain_bad_loss
+from allennlp_t5heads.training.objective import Losses, Objective, explain_bad_loss
 from allennlp_t5heads.training.scheduled_sampling import ScheduledSampling
 
 Metadata = List[Dict[str, Any]]
@@ -71,7 +75,7 @@ class T5HeadsModel(Model):
         self.precision = precision
         self.keep_sentinels = keep_sentinels
         names = ["bleu", "chrf"] if metrics is None else metrics
-        self._text_metrics = TextMetrics(names, bleu_tokenizer, rouge_stemming) if names else None
+        self.text_metrics = TextMetrics(names, bleu_tokenizer, rouge_stemming) if names else None
         objective = Objective(precision, label_smoothing, disagreement, scheduled_sampling)
         lora = None if saved_weights else lora
         self.t5, self.tokenizer = assemble(
@@ -90,11 +94,12 @@ class T5HeadsModel(Model):
         if disagreement is not None:
             disagreement.check_suits(self.t5)
         self.t5.wrap_blocks(checkpoint_wrapper, self.ddp_accelerator)
-        self.t5.beam_search = build_beam_search(beam_search, self.t5, vocab)
+        self.search_settings = SearchSettings(beam_search, self.t5, vocab, self.generation_config)
+        self.t5.beam_search = self.search_settings.allennlp_search
         self.notices = OutputNotices(frozenset() if keep_sentinels else self.tokenizer.sentinel_ids)
+        self.optimizer_steps = 0  # The trainer sets it before each batch.
+        self._seeds = Seeds()
         self._means = {name: RunningMean() for name in ("nll", "cross_entropy", "disagreement")}
-        self._searcher: Optional[Searcher] = None
-        self._has_checked_speed = False
 
     @classmethod
     def _load(
@@ -119,14 +124,6 @@ class T5HeadsModel(Model):
             (self.t5.encoder, self.t5.decoder), metadata[0].get("longest", ())
         ):
             stack.check_length(length)
-
-    def train(self, mode: bool = True) -> "T5HeadsModel":
-        if mode:
-            self._searcher = None  # Its packed weights are about to go stale.
-        return super().train(mode)
-
-    def __getstate__(self) -> Dict[str, Any]:
-        return {**self.__dict__, "_searcher": None}  # Packed weights cannot be copied.
 
     def forward(  # type: ignore[override]
         self,
@@ -154,16 +151,12 @@ class T5HeadsModel(Model):
             return output
         if target is not None and not real:
             # AllenNLP's own metrics expect every rank to call them for every batch.
-            self._score(target.ids[:0], target.rows([]), [])
+            self._score({"predictions": target.ids[:0], "predicted_text": []}, target.rows([]), [])
             return output
 
-        blank = [about.get("blank", False) for about in metadata]
-        hypotheses = self.search(
-            [[] if is_blank else ids for ids, is_blank in zip(source.unpadded(), blank)]
-        )
-        output.update(self._as_tensors(hypotheses))
+        output.update(self._predict(source.unpadded(), metadata))
         if target is not None:
-            self._score(output["predictions"], target, metadata)
+            self._score(output, target, metadata)
         return output
 
     def _read_tokens(self, field: TextFieldTensors, metadata: Optional[Metadata]) -> Tokens:
@@ -190,8 +183,7 @@ class T5HeadsModel(Model):
             )
 
     def losses(self, source: Tokens, target: Tokens, counts: bool = True) -> Losses:
-        self._check_speed_once()
-        return self.objective(self.t5, source, target, counts)
+        return self.objective(self.t5, source, target, counts, self.optimizer_steps)
 
     def _loss(self, source: Tokens, target: Tokens, counts: bool) -> Tensor:
         losses = self.losses(source, target, counts)
@@ -205,57 +197,78 @@ class T5HeadsModel(Model):
                 self._means["disagreement"].add(losses.disagreement.item(), 1)
         return losses.total
 
-    def search(
-        self,
-        sources: Sequence[Sequence[int]],
-        beam_search: Optional[BeamSearch] = None,
-        batch_size: Optional[int] = None,
-        scored: bool = True,
-        on_finished: Optional[Callable[[], object]] = None,
-    ) -> List[Hypothesis]:
-        """The best output for each source's ids. An empty source gets an empty output."""
-        self._check_speed_once()
-        if self._searcher is None:
-            self._searcher = Searcher(self.t5, self.precision)
-        beam_search = beam_search or self.t5.beam_search
-        hypotheses = self._searcher.search(
-            sources, beam_search, batch_size or max(len(sources), 1), scored, on_finished
+    def search_options(self, **given: Any) -> SearchOptions:
+        """The options of the `beam_search` block, under those `given`."""
+        return self.search_settings.options(self.t5.beam_search, given)
+
+    def new_search(self, requests: Sequence[Request], options: SearchOptions, **how: Any) -> Search:
+        decoder = self.t5.prepared(self.precision)
+        return Search(
+            decoder, requests, options, self.tokenizer, keep_sentinels=self.keep_sentinels, **how
         )
-        self.notices.observe(hypotheses, beam_search.max_steps)
-        return hypotheses
 
-    def _check_speed_once(self) -> None:
-        # Not in the constructor, where the model is not yet on its device.
-        if not self._has_checked_speed:
-            self._has_checked_speed = True
-            warn_if_slow(self.precision, self.t5.lm_head.weight.device)
+    def label_log_probs(self, sources: IdLists, labels: Sequence[str], batch_size: int) -> Tensor:
+        """Each label's log-probability as the whole output. Shape: [sources, labels]."""
+        label_ids = distinct_ids(self.tokenizer, labels)
+        with multiplying_in(self.precision, self.t5.device):
+            return label_log_probs(self.t5, sources, label_ids, batch_size)
 
-    def _as_tensors(self, hypotheses: Sequence[Hypothesis]) -> Dict[str, Tensor]:
-        rows = [torch.tensor(hypothesis.tokens) for hypothesis in hypotheses]
-        tensors = {
-            "predictions": pad_sequence(rows, True, padding_value=self.t5.eos_token_id),
-            "predicted_log_probs": torch.tensor([hypothesis.score for hypothesis in hypotheses]),
-            "truncated": torch.tensor([hypothesis.truncated for hypothesis in hypotheses]),
+    def _predict(self, sources: IdLists, metadata: Metadata) -> Dict[str, Any]:
+        """A batch's outputs, by choosing among the labels of a row that has some, or by search."""
+        options = self.search_options(batch_size=self.search_settings.batch_size or len(sources))
+        found: Dict[int, List[Output]] = {}
+        probabilities: Dict[int, Dict[str, float]] = {}
+        label_sets = [tuple(about.get("labels") or ()) for about in metadata]
+        for labels in dict.fromkeys(label_sets):
+            rows = [row for row, own in enumerate(label_sets) if own == labels]
+            if not labels:
+                requests = [_request(sources[row], metadata[row]) for row in rows]
+                outputs = self.new_search(requests, options, seeds=self._seeds).run()
+                self.notices.observe(outputs, options)
+                found.update(zip(rows, outputs))
+                continue
+            scores = self.label_log_probs(
+                [sources[row] for row in rows], labels, options.batch_size
+            )
+            for row, log_probs in zip(rows, scores):
+                probabilities[row] = dict(zip(labels, log_probs.softmax(0).tolist()))
+                label, score = labels[int(log_probs.argmax())], float(log_probs.max())
+                found[row] = [Output(label, *self.tokenizer.encode([label]), score, score, False)]
+
+        ranked = [found[row] for row in range(len(sources))]
+        result = self._as_batch([outputs[0] for outputs in ranked])
+        if probabilities:
+            result["label_probabilities"] = [probabilities.get(row) for row in range(len(sources))]
+        if options.n_best > 1:
+            result["n_best"] = [[output._asdict() for output in outputs] for outputs in ranked]
+        return result
+
+    def _as_batch(self, outputs: Sequence[Output]) -> Dict[str, Any]:
+        rows, device = [torch.tensor(output.tokens) for output in outputs], self.t5.device
+        return {
+            "predictions": pad_sequence(rows, True, padding_value=self.t5.eos_token_id).to(device),
+            "predicted_log_probs": torch.tensor([out.score for out in outputs], device=device),
+            "truncated": torch.tensor([out.truncated for out in outputs], device=device),
+            "predicted_text": [out.text for out in outputs],
         }
-        return {key: tensor.to(self.t5.lm_head.weight.device) for key, tensor in tensors.items()}
 
     def texts(self, token_ids: Sequence[Sequence[int]]) -> List[str]:
         return self.tokenizer.decode(token_ids, self.keep_sentinels)
 
     def _validates_by_search(self) -> bool:
-        return self._text_metrics is not None
+        return self.text_metrics is not None
 
-    def _score(self, predictions: Tensor, target: Tokens, metadata: Metadata) -> None:
-        assert self._text_metrics is not None
+    def _score(self, output: Dict[str, Any], target: Tokens, metadata: Metadata) -> None:
+        assert self.text_metrics is not None
         if all("references" in about for about in metadata):
             references = [about["references"] for about in metadata]
         else:  # The stock reader keeps only token ids.
             references = [[text] for text in self.texts(target.unpadded())]
         parts = [about.get("part") for about in metadata]
-        self._text_metrics(self.texts(predictions.tolist()), references, parts)
+        self.text_metrics(output["predicted_text"], references, parts)
 
     def make_output_human_readable(self, output_dict: Dict[str, Any]) -> Dict[str, Any]:
-        if "predictions" in output_dict:
+        if "predictions" in output_dict and "predicted_text" not in output_dict:
             output_dict["predicted_text"] = self.texts(output_dict["predictions"].tolist())
         return output_dict
 
@@ -264,8 +277,14 @@ class T5HeadsModel(Model):
         metrics = {name: value for name, value in means.items() if value is not None}
         if "nll" in metrics:
             metrics["perplexity"] = math.exp(min(metrics.pop("nll"), _LARGEST_EXPONENT))
-        if self._text_metrics is not None and not self.training:
-            metrics.update(self._text_metrics.get_metric(reset))
+        if self.text_metrics is not None and not self.training:
+            metrics.update(self.text_metrics.get_metric(reset))
         if reset:
             self.notices.report()
+            self._seeds = Seeds()  # so that each validation draws the same numbers
         return metrics
+
+
+def _request(source: Sequence[int], about: Dict[str, Any]) -> Request:
+    ids = [] if about.get("blank") else source
+    return Request(ids, about.get("choices"), about.get("target_prefix"))

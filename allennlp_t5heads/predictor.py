@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from typing import Callable, Iterable, List, Optional
+from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Union
 
 import torch
 from allennlp.common.checks import check_for_gpu
@@ -19,13 +19,17 @@ from allennlp_t5heads.analysis.attention_maps import (
 )
 from allennlp_t5heads.checkpoints import open_model
 from allennlp_t5heads.data.reader import T5HeadsReader
-from allennlp_t5heads.decoding.beams import Hypothesis
-from allennlp_t5heads.decoding.searcher import padded
-from allennlp_t5heads.decoding.settings import adjusted
+from allennlp_t5heads.data.records import parse_json
+from allennlp_t5heads.decoding.jobs import Output, Request
+from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
+from allennlp_t5heads.layers.batches import IdLists, Tokens, by_length
 from allennlp_t5heads.model import T5HeadsModel
-from allennlp_t5heads.training.objective import Tokens
+
+Source = Union[str, Dict[str, Any]]  # a text, or the fields of an input line
+
+_OPTIONAL_KEYS = ("label_probabilities", "n_best")
 
 
 @Predictor.register("t5heads")
@@ -56,6 +60,7 @@ class T5HeadsPredictor(Predictor):
         cuda_device: int = -1,
         prefix: Optional[str] = None,
         keep_sentinels: Optional[bool] = None,
+        source_max_tokens: Optional[int] = None,
     ) -> "T5HeadsPredictor":
         """Load a hub name, a folder or an archive. `None` keeps an archive's own setting."""
         check_for_gpu(cuda_device)
@@ -65,51 +70,73 @@ class T5HeadsPredictor(Predictor):
         predictor = cls(archive.model, archive.validation_dataset_reader)
         if prefix is not None:
             predictor.reader.source_prefix = prefix
+        if source_max_tokens is not None:
+            predictor.reader.source_max_tokens = source_max_tokens
         return predictor
+
+    def search(self, texts: Iterable[Source], **options: Any) -> List[List[Output]]:
+        """Each text's outputs, best first. docs/predicting.md lists the options."""
+        return self._search(self.requests(texts), self.model.search_options(**options), True)
 
     def generate(
         self,
-        texts: Iterable[str],
+        texts: Iterable[Source],
         beam_size: Optional[int] = None,
         max_steps: Optional[int] = None,
-        batch_size: int = 32,
+        batch_size: Optional[int] = None,
+        **options: Any,
     ) -> List[str]:
-        """The output for each text, in input order. `None` keeps the model's own setting."""
-        outputs = self.generate_quietly(texts, beam_size, max_steps, batch_size)
-        self.model.notices.report()
-        return outputs
+        """The best output for each text. An option of `None` keeps the model's own setting."""
+        settings = self.model.search_options(
+            beam_size=beam_size, max_steps=max_steps, batch_size=batch_size, **options
+        )
+        return [outputs[0].text for outputs in self._search(self.requests(texts), settings, False)]
 
-    def generate_quietly(
-        self,
-        texts: Iterable[str],
-        beam_size: Optional[int],
-        max_steps: Optional[int],
-        batch_size: int,
-        on_finished: Optional[Callable[[], object]] = None,
-    ) -> List[str]:
-        """`generate` for one part of a stream: what was truncated is counted, not yet reported."""
-        (texts,) = _listed(batch_size, texts=texts)
-        search = adjusted(self.model.t5.beam_search, self.model.t5, beam_size, max_steps)
-        encoded = self.reader.encode_sources(texts)
-        sources = [ids if text.strip() else [] for text, ids in zip(texts, encoded)]
-        hypotheses = self.model.search(sources, search, batch_size, False, on_finished)
-        return self.model.texts([hypothesis.tokens for hypothesis in hypotheses])
+    def stream(self, text: Source, **options: Any) -> Iterator[str]:
+        """The greedy or sampled output, in pieces of text as they are written."""
+        for name in ("beam_size", "n_best"):
+            if options.setdefault(name, 1) not in (None, 1):
+                raise InputError(f"{name} is {options[name]}, but a stream has one output.")
+        settings = self.model.search_options(**{**options, "beam_size": 1, "n_best": 1})
+        search = self.model.new_search(self.requests([text]), settings, scored=False)
 
-    @torch.no_grad()
+        def pieces() -> Iterator[str]:
+            yield from search.stream()
+            self.model.notices.observe(search.results(), settings)
+            self.model.notices.report()
+
+        return pieces()
+
+    def classify(
+        self, texts: Iterable[Source], labels: Optional[Iterable[str]] = None, batch_size: int = 32
+    ) -> List[Dict[str, float]]:
+        """Each label's probability among `labels`, which default to the reader's target_labels."""
+        labels = _listed("labels", (self.reader.labels or []) if labels is None else labels)
+        if not labels:
+            raise InputError("classify needs labels to choose among, as in ['yes', 'no'].")
+        labels = list(dict.fromkeys(labels))
+        sources = self.reader.encode_sources(_listed("texts", texts, dict))
+        log_probs = self.model.label_log_probs(sources, labels, _checked(batch_size))
+        return [dict(zip(labels, row)) for row in log_probs.softmax(1).tolist()]
+
     def score(
-        self, sources: Iterable[str], targets: Iterable[str], batch_size: int = 32
+        self, sources: Iterable[Source], targets: Iterable[str], batch_size: int = 32
     ) -> List[float]:
         """Each target's summed log-probability given its source, the end token included."""
-        sources, targets = _listed(batch_size, sources=sources, targets=targets)
+        sources, targets = _listed("sources", sources, dict), _listed("targets", targets)
         if len(sources) != len(targets):
             raise InputError(f"There are {len(sources)} sources but {len(targets)} targets.")
         sides = self.reader.encode_sources(sources), self.reader.encode_targets(targets)
-        order = sorted(range(len(sources)), key=lambda row: len(sides[0][row]))
-        device = self.model.t5.lm_head.weight.device
-        scores = torch.zeros(len(order), dtype=torch.float64)
-        for start in range(0, len(order), batch_size):
-            rows = order[start : start + batch_size]
-            source, target = (Tokens(*padded([ids[row] for row in rows], device)) for ids in sides)
+        return self.score_ids(*sides, batch_size)
+
+    @torch.no_grad()
+    def score_ids(self, sources: IdLists, targets: IdLists, batch_size: int) -> List[float]:
+        scores = torch.zeros(len(sources), dtype=torch.float64)
+        for rows in by_length([len(source) for source in sources], _checked(batch_size)):
+            source, target = (
+                Tokens.padded([side[row] for row in rows], self.model.t5.device)
+                for side in (sources, targets)
+            )
             scores[rows] = -self.model.losses(source, target).surprisals.cpu().double().sum(1)
         return scores.tolist()
 
@@ -117,23 +144,37 @@ class T5HeadsPredictor(Predictor):
         """Every head's weights, for the given target or else the model's own output."""
         (source_ids,) = self.reader.encode_sources([source])
         check_length("source", source_ids)
-        module = self.model.t5
         if target is None:
-            max_steps = min(module.beam_search.max_steps, MAX_TOKENS)
-            search = adjusted(module.beam_search, module, None, max_steps)
-            target_ids = self.model.search([source_ids], search)[0].tokens
-            self.model.notices.report()
+            max_steps = min(self.model.t5.beam_search.max_steps, MAX_TOKENS)
+            options = self.model.search_options(max_steps=max_steps)
+            target_ids = self._search([Request(source_ids)], options, False)[0][0].tokens
         else:
             (target_ids,) = self.reader.encode_targets([target])
-        return attention_maps(module, self.model.tokenizer, source_ids, target_ids)
+        return attention_maps(self.model.t5, self.model.tokenizer, source_ids, target_ids)
+
+    def requests(self, texts: Iterable[Source]) -> List[Request]:
+        """What the search needs to know of each text."""
+        pairs = list(map(self.reader.to_pair, _listed("texts", texts, dict)))
+        return [
+            Request(ids if pair.source.strip() else [], pair.choices, pair.target_prefix)
+            for pair, ids in zip(pairs, self.reader.encode_sources(pairs))
+        ]
+
+    def _search(
+        self, requests: Sequence[Request], options: SearchOptions, scored: bool
+    ) -> List[List[Output]]:
+        found = self.model.new_search(requests, options, scored=scored).run()
+        self.model.notices.observe(found, options)
+        self.model.notices.report()
+        return found
 
     def load_line(self, line: str) -> JsonDict:
         try:
-            return json.loads(line.lstrip("\ufeff"))
-        except ValueError as error:
+            return parse_json(line, "An input line")
+        except InputError as error:
             raise InputError(
-                f'An input line is not JSON such as {{"source": "..."}} ({error}): '
-                f"{line.strip()[:80]!r}. For other formats, add --use-dataset-reader."
+                f'{error.message} Write {{"source": "..."}} on each line, or for other formats add '
+                "--use-dataset-reader."
             ) from error
 
     def dump_line(self, outputs: JsonDict) -> str:
@@ -154,33 +195,32 @@ class T5HeadsPredictor(Predictor):
             for instance in instances
         ]
         results = []
-        for output in self.model.forward_on_instances(sources):
-            best = Hypothesis.ending_at(
-                self.model.t5.eos_token_id,
-                output["predictions"].tolist(),
-                float(output["predicted_log_probs"]),
-            )
+        for instance, output in zip(instances, self.model.forward_on_instances(sources)):
+            tokens, end = output["predictions"].tolist(), self.model.t5.eos_token_id
+            about = getattr(instance.fields.get("metadata"), "metadata", {})
             results.append(
                 {
+                    **about.get("carried", {}),
                     "predicted_text": output["predicted_text"],
-                    "predictions": best.tokens,
-                    "predicted_log_probs": best.score,
-                    "truncated": best.truncated,
+                    "predictions": tokens[: tokens.index(end) + 1] if end in tokens else tokens,
+                    "predicted_log_probs": float(output["predicted_log_probs"]),
+                    "truncated": end not in tokens,
+                    **{key: output[key] for key in _OPTIONAL_KEYS if output.get(key)},
                 }
             )
         return results
 
 
-def _listed(batch_size: int, **arguments: Iterable[str]) -> List[List[str]]:
-    """Each argument as a checked list, so that a generator or an open file works too."""
-    lists = []
-    if batch_size < 1:
-        raise InputError(f"batch_size is {batch_size}, but must be at least 1.")
-    for name, texts in arguments.items():
-        if isinstance(texts, str):
-            raise InputError(f"{name} must be a list of texts, not one text: put it in brackets.")
-        lists.append(list(texts))
-        for index, text in enumerate(lists[-1]):
-            if not isinstance(text, str):
-                raise InputError(f"{name}[{index}] is {text!r}, which is not a text.")
-    return lists
+def _listed(name: str, texts: Iterable[Any], other_type: type = str) -> List[Any]:
+    """`texts` as a checked list, so that a generator or an open file works too."""
+    if isinstance(texts, (str, dict)):
+        raise InputError(f"{name} must be a list of texts, not one text: put it in brackets.")
+    texts = list(texts)
+    for index, text in enumerate(texts):
+        if not isinstance(text, (str, other_type)):
+            raise InputError(f"{name}[{index}] is {text!r}, which is not a text.")
+    return texts
+
+
+def _checked(batch_size: int) -> int:
+    return SearchOptions().updated(batch_size=batch_size).batch_size

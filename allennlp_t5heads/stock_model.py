@@ -9,12 +9,11 @@ from allennlp.models import Model
 from allennlp.nn.beam_search import BeamSearch
 from allennlp.nn.checkpoint import CheckpointWrapper
 from allennlp.training.metrics import BLEU, ROUGE
-from torch import Tensor
 
 from allennlp_t5heads import compat
-from allennlp_t5heads.decoding.beams import Hypothesis
+from allennlp_t5heads.decoding.jobs import Output
+from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.model import Metadata, T5HeadsModel
-from allennlp_t5heads.training.objective import Tokens
 
 compat.import_stock_t5()
 
@@ -51,16 +50,16 @@ class StockT5Model(T5HeadsModel):
     def _validates_by_search(self) -> bool:
         return True
 
-    def _as_tensors(self, hypotheses: Sequence[Hypothesis]) -> Dict[str, Tensor]:
-        tensors = super()._as_tensors(hypotheses)
-        del tensors["truncated"]
-        return tensors
+    def _as_batch(self, outputs: Sequence[Output]) -> Dict[str, Any]:
+        batch = super()._as_batch(outputs)
+        del batch["truncated"]
+        return batch
 
-    def _score(self, predictions: Tensor, target: Tokens, metadata: Metadata) -> None:
-        if self._text_metrics is not None:
-            super()._score(predictions, target, metadata)
+    def _score(self, output: Dict[str, Any], target: Tokens, metadata: Metadata) -> None:
+        if self.text_metrics is not None:
+            super()._score(output, target, metadata)
         for metric in self._id_metrics:
-            metric(predictions, target.ids)
+            metric(output["predictions"], target.ids)
 
     def get_metrics(self, reset: bool = False) -> Dict[str, float]:
         metrics = super().get_metrics(reset)

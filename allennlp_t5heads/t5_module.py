@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from allennlp.common import Lazy, Params
 from allennlp.modules.transformer.t5 import T5, T5Output
-from allennlp.nn.beam_search import BeamSearch, StateType
+from allennlp.nn.beam_search import BeamSearch
 from allennlp.nn.checkpoint import CheckpointWrapper
 from allennlp.nn.parallel import DdpAccelerator
 from torch import Tensor, nn
@@ -16,12 +16,15 @@ from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.checkpoints import open_source
 from allennlp_t5heads.checkpoints.checkpoint import build_module
 from allennlp_t5heads.checkpoints.overrides import override, without_precomputation
+from allennlp_t5heads.decoding.decoder import DecoderCache, PreparedDecoder
+from allennlp_t5heads.decoding.jobs import Request
+from allennlp_t5heads.decoding.search import Search
+from allennlp_t5heads.decoding.settings import options_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import SITES, Geometry
-from allennlp_t5heads.layers.linear import PLAIN, Products
+from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.modules.stack import StackOutput
-from allennlp_t5heads.modules.stepping import Stepper
 
 _IGNORED_LABEL = -100
 
@@ -51,6 +54,7 @@ class T5HeadsModule(EncoderDecoder, T5):
         self.build(Geometry.from_dict({**self.defaults, **settings}), initialize)
         self.wrap_blocks(checkpoint_wrapper, ddp_accelerator)
         self.generation_config: Dict[str, Any] = {}  # the checkpoint's generation_config.json
+        self._decoders = DecoderCache()
         self.output_attentions = output_attentions
         self.output_all_hidden_states = output_all_hidden_states
         self.model_dim = self.geometry.hidden_size
@@ -104,17 +108,35 @@ class T5HeadsModule(EncoderDecoder, T5):
                 "Train the archive that it was made from, and precompute again."
             )
 
-    def search(
-        self, source: StackOutput, beam_search: BeamSearch, products: Products = PLAIN
-    ) -> Tuple[Tensor, Tensor]:
-        """AllenNLP's search: tokens [B, beams, steps] and scores [B, beams], best first."""
-        stepper = Stepper(self.decoder, source, beam_search.beam_size, products)
+    def prepared(self, precision: str = "float32") -> PreparedDecoder:
+        """This module as it is now, ready for decoding."""
+        return self._decoders.get(self, precision)
 
-        def step(tokens: Tensor, state: StateType) -> Tuple[Tensor, StateType]:
-            return self.logits(stepper.for_allennlp(tokens, state), products).log_softmax(-1), state
+    def train(self, mode: bool = True) -> "T5HeadsModule":
+        if mode:
+            self._decoders.clear()  # Its copies of the weights would only take up room.
+        return super().train(mode)
 
-        start = torch.full_like(stepper.steps, self.decoder_start_token_id)
-        return beam_search.search(start, {}, step)
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Every move to another device or type passes here."""
+        self._decoders.clear()
+        return super()._apply(*args, **kwargs)
+
+    def _beams(self, source: Tokens) -> Tuple[Tensor, Tensor]:
+        """Tokens [B, beams, steps] and scores [B, beams], best first, as the parent gives them."""
+        width, end = self.beam_search.beam_size, self.eos_token_id
+        options = options_of(self.beam_search, {"n_best": width, "batch_size": len(source.ids)})
+        found = Search(self.prepared(), list(map(Request, source.unpadded())), options).run()
+        steps = max(len(output.tokens) for outputs in found for output in outputs)
+        tokens = torch.full((len(found), width, steps), end)
+        scores = torch.full(
+            (len(found), width), -torch.inf, dtype=self.token_embeddings.weight.dtype
+        )
+        for row, outputs in enumerate(found):
+            for beam, output in enumerate(outputs):
+                tokens[row, beam, : len(output.tokens)] = torch.tensor(output.tokens)
+                scores[row, beam] = output.score
+        return tokens.to(self.device), scores.to(self.device)
 
     def forward(  # type: ignore[override]
         self,
@@ -159,7 +181,7 @@ class T5HeadsModule(EncoderDecoder, T5):
             gold = target.layout.pack(labels.masked_fill(~counted, _IGNORED_LABEL))
             result.update(logits=target.layout.pad(logits), loss=F.cross_entropy(logits, gold))
         if not self.training:
-            tokens, scores = self.search(source, self.beam_search)
+            tokens, scores = self._beams(Tokens(input_ids, attention_mask.bool()))
             result.update(predictions=tokens, predicted_log_probs=scores)
         result.update({f"{site}_attentions": weights[site] or None for site in SITES})
         return T5Output(**result)

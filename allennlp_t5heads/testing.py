@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from allennlp_t5heads.attention.site import HeadRecord
+from allennlp_t5heads.decoding.stepper import Stepper
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.modules.stack import StackOutput
-from allennlp_t5heads.modules.stepping import Stepper
 from allennlp_t5heads.t5_module import T5HeadsModule, TransformerModule
 from allennlp_t5heads.training.disagreement import TERMS, Disagreement
-from allennlp_t5heads.training.objective import Objective, Tokens
+from allennlp_t5heads.training.objective import Objective
 from allennlp_t5heads.training.scheduled_sampling import LinearSampling
 
 POSITIONS = 8
@@ -93,7 +94,7 @@ class AttentionProperties:
     @torch.no_grad()
     def test_stepwise_decoding_equals_one_pass(self, module: T5HeadsModule) -> None:
         source, beams = random_tokens(7, 4), 3
-        stepper = Stepper(module.decoder, module.encode(*source), beams)
+        stepper = Stepper(module.prepared().parts.decoder, module.encode(*source), beams)
         history = torch.zeros(2, beams, 0, dtype=torch.long)
         sources = source.rows([0] * beams + [1] * beams)
         for _ in range(POSITIONS):
@@ -109,7 +110,7 @@ class AttentionProperties:
     @torch.no_grad()
     def test_sentences_at_different_steps_decode_together(self, module: T5HeadsModule) -> None:
         def started(source: StackOutput, inputs: Tensor) -> Stepper:
-            stepper = Stepper(module.decoder, source)
+            stepper = Stepper(module.prepared().parts.decoder, source)
             for column in inputs.split(1, dim=1):
                 stepper.step(column)
             return stepper

@@ -15,8 +15,7 @@ from study_runs import ATTENTION_RUNS, BASELINE, TRAINING_RUNS
 from allennlp_t5heads import T5HeadsPredictor
 from allennlp_t5heads.analysis.diversity import head_diversity
 from allennlp_t5heads.analysis.exposure import exposure_bias
-from allennlp_t5heads.decoding.searcher import padded
-from allennlp_t5heads.training.objective import Tokens
+from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.training.optimizer import FastAdamW
 
 RESAMPLES = 1000
@@ -60,14 +59,13 @@ def step_times(
     sides = reader.encode_sources(english), reader.encode_targets(german)
     order = sorted(range(len(english)), key=lambda row: len(sides[0][row]))
     rows = order[len(order) // 2 :][:BATCH_SIZE]
-    batch = [Tokens(*padded([ids[row] for row in rows], torch.device("cpu"))) for ids in sides]
+    batch = [Tokens.padded([ids[row] for row in rows], torch.device("cpu")) for ids in sides]
     models = {name: predictor.model.train() for name, predictor in predictors.items()}
     optimizers = {name: FastAdamW(list(m.named_parameters()), lr=0) for name, m in models.items()}
     seconds: Dict[str, List[float]] = {name: [] for name in models}
     for _ in range(TIMED_STEPS):
         for name, model in models.items():
-            if model.objective.scheduled_sampling is not None:
-                model.objective.scheduled_sampling.steps_begun.fill_(LAST_STEP)
+            model.optimizer_steps = LAST_STEP
             start = time.perf_counter()
             optimizers[name].zero_grad()
             model.losses(*batch).total.backward()

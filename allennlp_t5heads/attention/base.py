@@ -1,6 +1,11 @@
-"""Multi-head attention whose head size is its own setting."""
+"""Multi-head attention whose head size is its own setting.
 
-from typing import Dict, List, Optional, Tuple
+Shapes name B sentences, H heads, the model's width D, and a head's key size dk and value size dv.
+`tokens` counts a batch's real tokens, without its padding.
+"""
+
+from contextlib import nullcontext
+from typing import List, Optional, Tuple
 
 import torch
 import torch.nn.functional as F
@@ -12,14 +17,14 @@ from torch import Tensor
 from allennlp_t5heads.attention.cache import Cache
 from allennlp_t5heads.attention.site import HeadRecord, Site
 from allennlp_t5heads.attention.span import Span
+from allennlp_t5heads.compat.kernels import on_cpu
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.dropout import dropout
 from allennlp_t5heads.layers.layout import Layout
-from allennlp_t5heads.layers.linear import PLAIN, Linear
+from allennlp_t5heads.layers.linear import Linear
 from allennlp_t5heads.layers.norms import LayerNorm
+from allennlp_t5heads.layers.precision import without_autocast
 from allennlp_t5heads.layers.sinusoids import sinusoids
-
-_CROSS_READERS = {"tokens": ["query"], "source": ["key", "value"]}
 
 
 class HeadAttention(AttentionModule, Registrable):
@@ -73,18 +78,13 @@ class HeadAttention(AttentionModule, Registrable):
         self.layer_index = layer_index
 
         all_value_size = num_attention_heads * self.value_head_size
-        # The projections that read each input, so that decoding can fuse them.
-        self._self_readers: Dict[str, List[str]] = {}
-        for name, reads, size in (
-            ("query", self.query_input, self.all_head_size),
-            ("key", self.key_input, self.all_head_size),
-            ("value", "tokens", all_value_size),
-            ("gate", "tokens" if self.gated else None, all_value_size),
-        ):
-            if reads is not None:
-                self.add_module(name, Linear(hidden_size, size, bias, initialize))
-                self._self_readers.setdefault(reads, []).append(name)
+        if self.query_input is not None:
+            self.query = Linear(hidden_size, self.all_head_size, bias, initialize)
+        if self.key_input is not None:
+            self.key = Linear(hidden_size, self.all_head_size, bias, initialize)
+        self.value = Linear(hidden_size, all_value_size, bias, initialize)
         if self.gated:
+            self.gate = Linear(hidden_size, all_value_size, bias, initialize)
             self.value_norm = LayerNorm(all_value_size)
         self.output = Linear(all_value_size, hidden_size, bias, initialize)
 
@@ -102,7 +102,7 @@ class HeadAttention(AttentionModule, Registrable):
 
     @property
     def reads_positions(self) -> bool:
-        return "positions" in self._self_readers
+        return "positions" in (self.query_input, self.key_input)
 
     def weights(self, queries: Tensor, keys: Tensor, span: Span, bias: Optional[Tensor]) -> Tensor:
         """The mixing weights [B, H, queries, keys], exactly 0 at keys that are not allowed."""
@@ -129,66 +129,75 @@ class HeadAttention(AttentionModule, Registrable):
         position_vectors: Optional[Tensor] = None,
     ) -> Tuple[Tensor, Optional[Tensor]]:
         """Map real tokens [tokens, D] to [tokens, D]. Also return what the probe returned."""
-        tokens = self._project(site, tokens=hidden, source=source, positions=position_vectors)
-        queries = self._split_heads(tokens["query"], site.queries) if "query" in tokens else None
-        keys, values = self._stored("key", tokens, site), self._stored("value", tokens, site)
+        # Shapes: [tokens, H, size]
+        new_queries, new_keys, new_values = self._project(hidden, site, source, position_vectors)
+        # Shapes: [B, H, queries or keys, size]
+        queries = None if new_queries is None else site.queries.pad(new_queries).transpose(1, 2)
+        keys = self._with_stored("key", new_keys, site)
+        values = self._with_stored("value", new_values, site)
         assert values is not None
+        bias = self.own_heads_of(bias)
 
         def compute_weights() -> Tensor:
             return self.weights(queries, keys, site.span, bias)  # type: ignore[arg-type]
 
-        if bias is not None and bias.size(1) > self.num_attention_heads:
-            bias = bias[:, self.heads]
-        dropping = self.training and self.dropout > 0
         weights = mixed = None
-        if not dropping and site.head_mask is None:
-            mixed = self.fused_mix(queries, keys, values, site.span, bias)  # type: ignore[arg-type]
-        if mixed is None:
-            weights = compute_weights()
-            used = dropout(weights, self.dropout, dropping and self.drops_weights)
-            mixed = (used if site.head_mask is None else used * site.head_mask) @ values
+        with without_autocast(hidden.device) if on_cpu(hidden) else nullcontext():
+            if site.head_mask is None:
+                mixed = self.fused_mix(queries, keys, values, site.span, bias)  # type: ignore[arg-type]
+            if mixed is None:
+                weights = compute_weights()
+                used = dropout(weights, self.dropout, self.training and self.drops_weights)
+                mixed = (used if site.head_mask is None else used * site.head_mask) @ values
         outputs = site.queries.pack(mixed.transpose(1, 2))  # Shape: [tokens, H, dv]
-        outputs = dropout(outputs, self.dropout, dropping and not self.drops_weights)
+        outputs = dropout(outputs, self.dropout, self.training and not self.drops_weights)
 
         probed = None
         if site.probe is not None:
-            real_values = tokens["value"].unflatten(1, (self.num_attention_heads, -1))
+            assert new_values is not None
             get_weights = compute_weights if weights is None else lambda: weights
             record = HeadRecord(
-                site, self.layer_index, self.heads, self.softmax, real_values, outputs, get_weights
+                site, self.layer_index, self.heads, self.softmax, new_values, outputs, get_weights
             )
             probed = site.probe(record)
-        joined = outputs.flatten(1)
+        joined = outputs.flatten(1)  # Shape: [tokens, H · dv]
         if self.gated:
-            joined = joined * F.gelu(tokens["gate"])
-        return site.products(joined, self.output)[0], probed
+            joined = joined * F.gelu(self.gate(hidden))
+        return self.output(joined), probed
 
-    def _project(self, site: Site, **inputs: Optional[Tensor]) -> Dict[str, Tensor]:
-        projected: Dict[str, Tensor] = {}
-        for reads, names in (_CROSS_READERS if site.is_cross else self._self_readers).items():
-            rows = inputs[reads]
-            if rows is not None:  # The source is None once its projections are in the cache.
-                layers = [getattr(self, name) for name in names]
-                projected.update(zip(names, site.products(rows, *layers)))
-        if self.gated:
-            projected["value"] = self.value_norm(F.gelu(projected["value"]))
-        return projected
+    def own_heads_of(self, bias: Optional[Tensor]) -> Optional[Tensor]:
+        """A position bias covers the heads that pruning took too, as other layers may have them."""
+        if bias is None or bias.size(1) <= self.num_attention_heads:
+            return bias
+        return bias[:, self.heads]
 
-    def _split_heads(self, tokens: Tensor, layout: Layout) -> Tensor:
-        padded = layout.pad(tokens)
-        return padded.view(*padded.shape[:2], self.num_attention_heads, -1).transpose(1, 2)
+    def _project(
+        self, hidden: Tensor, site: Site, source: Optional[Tensor], positions: Optional[Tensor]
+    ) -> Tuple[Optional[Tensor], ...]:
+        """Queries, keys and values. Each is None if this variant has none, or the cache has all."""
 
-    def _stored(self, name: str, tokens: Dict[str, Tensor], site: Site) -> Optional[Tensor]:
-        """All keys or all values [B, H, keys, size]: those just projected, and the cache's."""
-        new = self._split_heads(tokens[name], site.keys) if name in tokens else None
-        if site.cache is None:
-            return new
-        entry = (self.layer_index, name)
-        if not site.is_cross:
-            return None if new is None else site.cache.append(entry, new)
-        if new is not None:
-            site.cache.tensors[entry] = new.contiguous()
-        return site.cache.tensors[entry]
+        def project(layer: Linear, rows: Optional[Tensor]) -> Tensor:
+            # A CPU attends in float32: autocast would compile a kernel for each sentence length.
+            return layer(rows).to(hidden.dtype) if on_cpu(hidden) else layer(rows)
+
+        attended = source if site.is_cross else hidden
+        queries = keys = values = None
+        if self.query_input is not None:
+            queries = project(self.query, hidden if self.query_input == "tokens" else positions)
+        if attended is not None:
+            if self.key_input is not None:
+                keys = project(self.key, attended if self.key_input == "tokens" else positions)
+            values = project(self.value, attended)
+            if self.gated:
+                values = self.value_norm(F.gelu(values))
+        by_head = (self.num_attention_heads, -1)
+        return tuple(x if x is None else x.unflatten(1, by_head) for x in (queries, keys, values))
+
+    def _with_stored(self, name: str, new: Optional[Tensor], site: Site) -> Optional[Tensor]:
+        """All keys or all values: those just projected, and those that the cache holds."""
+        if site.cache is not None:
+            return site.cache.update((self.layer_index, name), new)
+        return None if new is None else site.keys.pad(new).transpose(1, 2)
 
     def forward(  # type: ignore[override]
         self,
@@ -208,13 +217,14 @@ class HeadAttention(AttentionModule, Registrable):
         cross = source_states is not None
         attended = query_states if source_states is None else source_states
         queries, keys = (Layout(s.new_ones(s.shape[:2])) for s in (query_states, attended))
-        cache = Cache()
-        if not cross and past_value_states is not None:
+        first = 0 if cross or past_value_states is None else past_value_states.size(2)
+        cache = Cache(len(attended), first + attended.size(1))
+        if first:
+            cache.places = Layout(attended.new_ones(len(attended), first)).places
             for name, past in (("key", past_key_states), ("value", past_value_states)):
                 if past is not None:
-                    cache.append((self.layer_index, name), past)
-            cache.columns = past_value_states.size(2)
-        first = cache.columns
+                    cache.update((self.layer_index, name), past.transpose(1, 2).flatten(0, 1))
+        cache.places = keys.places[0], keys.places[1] + first
         if cross and source_attention_mask is not None:
             attention_mask = source_attention_mask
         span = Span.after(first, queries, keys, attention_mask, self.is_decoder and not cross)
@@ -227,13 +237,10 @@ class HeadAttention(AttentionModule, Registrable):
 
         records: List[HeadRecord] = []
         name = "cross" if cross else "decoder" if self.is_decoder else "encoder"
-        site = Site(name, queries, keys, span, PLAIN, cache, records.append, head_mask)
+        site = Site(name, queries, keys, span, cache, records.append, head_mask)
         source = keys.pack(attended) if cross else None
         output, _ = self.attend(queries.pack(query_states), site, source, position_bias, vectors)
-        stored = {
-            name: rows[:, :, : first + attended.size(1)]
-            for (_, name), rows in cache.tensors.items()
-        }
+        stored = {name: rows for (_, name), rows in cache.tensors.items()}
         return AttentionOutput(
             hidden_states=queries.pad(output),
             key_value_state=(stored.get("key"), stored["value"]) if use_cache else None,

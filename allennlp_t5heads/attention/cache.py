@@ -1,58 +1,54 @@
 """The keys and values that decoding keeps from one step to the next."""
 
-from typing import Dict, Sequence, Tuple
+from typing import Dict, Optional, Sequence, Tuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 Entry = Tuple[int, str]  # a layer's index, and "key" or "value"
 
-_SPARE_STEPS = 16
-
 
 class Cache:
-    """One site's stored tensors, each [sentences, heads, columns, size], written in place."""
+    """One site's keys and values, each [sentences, H, columns, size], written in place.
 
-    def __init__(self) -> None:
+    Whoever runs the step says in `places` where its tokens go, and masks the unused columns.
+    """
+
+    places: Tuple[Tensor, Tensor]  # each new token's sentence and column
+
+    def __init__(self, sentences: int, columns: int) -> None:
+        self.sentences, self.columns = sentences, columns
         self.tensors: Dict[Entry, Tensor] = {}
-        self.columns = 0  # in use; whoever runs the step advances it
 
-    def append(self, name: Entry, new: Tensor) -> Tensor:
-        """Write `new` after the columns in use, and return them all."""
-        end = self.columns + new.size(2)
-        stored = self.tensors.get(name)
-        if stored is None or stored.size(2) < end:
-            sentences, heads, width, size = new.shape
-            larger = new.new_empty(sentences, heads, end + end // 4 + _SPARE_STEPS * width, size)
-            if stored is not None:
-                larger[:, :, : self.columns] = stored[:, :, : self.columns]
-            stored = self.tensors[name] = larger
-        stored[:, :, self.columns : end] = new
-        return stored[:, :, :end]
+    def update(self, entry: Entry, new: Optional[Tensor]) -> Optional[Tensor]:
+        """Store `new` [tokens, H, size], if there is any, and return all that is stored."""
+        stored = self.tensors.get(entry)
+        if new is not None:
+            if stored is None:
+                stored = self.tensors[entry] = self._zeros(entry, new)
+            stored[self.places[0], :, self.places[1]] = new
+        return stored
 
-    def shrink(self, sentences: int, holes: Tensor, movers: Tensor) -> None:
-        """Keep the first `sentences` rows, after moving rows `movers` into rows `holes`."""
-        moves = list(zip(holes.tolist(), movers.tolist()))
-        for name, stored in self.tensors.items():
+    def _zeros(self, entry: Entry, like: Tensor) -> Tensor:
+        heads, size = like.size(1), like.size(-1)
+        if entry[1] == "value":
+            return like.new_zeros(self.sentences, heads, self.columns, size)
+        # Keys lie transposed, so that a query's energies are a weighted sum of whole rows.
+        return like.new_zeros(self.sentences, heads, size, self.columns).transpose(2, 3)
+
+    def shrink(self, sentences: int, moves: Sequence[Tuple[int, int]]) -> None:
+        """Keep the first `sentences` rows, after copying each move's second row to its first."""
+        self.sentences = sentences
+        for entry, stored in self.tensors.items():
             for hole, mover in moves:
-                stored[hole, :, : self.columns] = stored[mover, :, : self.columns]
-            self.tensors[name] = stored[:sentences]
+                stored[hole] = stored[mover]
+            self.tensors[entry] = stored[:sentences]
 
-    def keep_columns(self, columns: Tensor) -> None:
-        """Copy out each row's `columns` [sentences, n], so that the memory around them is freed."""
-        rows = torch.arange(len(columns), device=columns.device).unsqueeze(1)
-        for name, stored in self.tensors.items():
-            self.tensors[name] = stored[rows, :, columns].transpose(1, 2).contiguous()
-        self.columns = columns.size(1)
-
-    def absorb(self, others: Sequence["Cache"]) -> None:
-        """Take over the others' rows. Shorter rows are padded in front, so all end together."""
-        caches = [self, *others]
-        columns = max(cache.columns for cache in caches)
-        for name in list(self.tensors):
-            used = [cache.tensors.pop(name)[:, :, : cache.columns] for cache in caches]
-            self.tensors[name] = torch.cat(
-                [F.pad(rows, (0, 0, columns - rows.size(2), 0)) for rows in used]
-            )
+    def reallocate(self, columns: int, others: Sequence["Cache"] = ()) -> None:
+        """Move to new memory of this width, followed by the rows of `others`, which lose them."""
+        self.sentences += sum(other.sentences for other in others)
         self.columns = columns
+        for entry in self.tensors:
+            parts = [self.tensors[entry], *(other.tensors.pop(entry) for other in others)]
+            joined = self.tensors[entry] = self._zeros(entry, parts[0])
+            for rows, part in zip(joined.split([len(part) for part in parts]), parts):
+                rows[:, :, : part.size(2)] = part[:, :, :columns]

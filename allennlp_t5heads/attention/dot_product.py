@@ -15,7 +15,7 @@ from allennlp_t5heads.compat import kernels
 
 @lru_cache(maxsize=None)
 @torch.inference_mode(False)  # Decoding may ask first, and training needs the same tensor.
-def bucket_table(buckets: int, max_distance: int, causal: bool) -> Tensor:
+def bucket_table(buckets: int, max_distance: int, causal: bool, device: torch.device) -> Tensor:
     """The bucket of each offset j − i from −max_distance to max_distance.
 
     Each direction has a bucket for every short distance, then buckets that widen geometrically.
@@ -28,7 +28,7 @@ def bucket_table(buckets: int, max_distance: int, causal: bool) -> Tensor:
     reach = torch.log(distances.clamp(min=1).float() / exact) / math.log(max_distance / exact)
     wide = (exact + (reach * (per_direction - exact)).long()).clamp(max=per_direction - 1)
     table = torch.where(distances < exact, distances, wide)
-    return table if causal else table + per_direction * (offsets > 0)
+    return (table if causal else table + per_direction * (offsets > 0)).to(device)
 
 
 @HeadAttention.register("dot_product")
@@ -60,9 +60,10 @@ class DotProductAttention(HeadAttention):
         if self.relative_attention_num_buckets is None:
             return None
         limit = self.relative_attention_max_distance
-        table = bucket_table(self.relative_attention_num_buckets, limit, self.is_decoder)
-        by_offset = self.relative_attention_bias(table.to(span.allowed.device))
-        offsets = span.offsets[:, 0].clamp(-limit, limit) + limit
+        buckets, device = self.relative_attention_num_buckets, span.allowed.device
+        table = bucket_table(buckets, limit, self.is_decoder, device)
+        by_offset = self.relative_attention_bias(table)  # Shape: [2 · limit + 1, H]
+        offsets = span.offsets[:, 0].clamp(-limit, limit) + limit  # Shape: [B or 1, queries, keys]
         return F.embedding(offsets, by_offset).permute(0, 3, 1, 2).contiguous()
 
     def fused_mix(
@@ -71,7 +72,9 @@ class DotProductAttention(HeadAttention):
         # A subclass may have changed the weights, and the kernel would not know.
         if type(self) is not DotProductAttention or not kernels.HAS_FUSED_ATTENTION:
             return None
-        if queries.requires_grad:
+        rate = self.dropout if self.training else 0.0
+        # The CPU's kernel has neither dropout nor a gradient for the bias.
+        if kernels.on_cpu(queries) and (rate or torch.is_grad_enabled()):
             return None
         addend = span.addend(bias, queries.dtype)
-        return F.scaled_dot_product_attention(queries, keys, values, addend, scale=self.scale)
+        return F.scaled_dot_product_attention(queries, keys, values, addend, rate, scale=self.scale)

@@ -1,15 +1,14 @@
 """What an attention is told about the pass that it runs in, and what it tells a probe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Callable, List, Optional
+from typing import Any, Callable, Dict, List, Optional
 
 from torch import Tensor
 
 from allennlp_t5heads.attention.cache import Cache
 from allennlp_t5heads.attention.span import Span
 from allennlp_t5heads.layers.layout import Layout
-from allennlp_t5heads.layers.linear import PLAIN, Products
 
 
 class HeadRecord:
@@ -51,10 +50,10 @@ class Site:
     queries: Layout
     keys: Layout
     span: Span
-    products: Products = PLAIN
     cache: Optional[Cache] = None
     probe: Optional[Probe] = None
     head_mask: Optional[Tensor] = None
+    shared: Dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the rest
 
     @property
     def is_cross(self) -> bool:

@@ -53,8 +53,8 @@ class Span:
     def addend(self, bias: Optional[Tensor], dtype: torch.dtype) -> Tensor:
         """What to add to energies: `bias` at allowed keys. A stack's layers share one result."""
         if self._last_addend is None or self._last_addend[0] is not bias:
-            kept = self.allowed.new_zeros((), dtype=dtype) if bias is None else bias
+            kept = self.allowed.new_zeros((), dtype=dtype) if bias is None else bias.to(dtype)
             # Finite, so that a query with no allowed key stays finite too.
-            lowest = kept.new_full((), torch.finfo(kept.dtype).min)
+            lowest = kept.new_full((), torch.finfo(dtype).min / 2)
             self._last_addend = bias, torch.where(self.allowed, kept, lowest)
         return self._last_addend[1]

@@ -2,7 +2,12 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING, Any, Mapping
+import sys
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence, TextIO
+
+from allennlp_t5heads.files import Reads, new_file
+from allennlp_t5heads.layers.precision import PRECISIONS
 
 if TYPE_CHECKING:
     from allennlp_t5heads.predictor import T5HeadsPredictor
@@ -23,6 +28,36 @@ def add_running_model(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--prefix", help="text to put before each source, replacing an archive's")
     parser.add_argument("--cuda-device", type=int, default=-1, help="the GPU's id; -1 is the CPU")
+
+
+def add_precision_and_limit(
+    parser: argparse.ArgumentParser, precisions: Sequence[str] = PRECISIONS
+) -> None:
+    own = "(default = the archive's, or {})"
+    parser.add_argument("--precision", choices=precisions, help=own.format("float32"))
+    parser.add_argument(
+        "--source-max-tokens",
+        type=positive,
+        metavar="N",
+        help="longer sources are cut " + own.format(512),
+    )
+
+
+def add_line_output(parser: argparse.ArgumentParser, json_holds: str) -> None:
+    parser.add_argument("--output", metavar="FILE", help="where to write; else standard output")
+    parser.add_argument("--json", action="store_true", help=f"write JSON Lines {json_holds}")
+    add_force(parser)
+
+
+@contextmanager
+def line_output(args: argparse.Namespace, inputs: Reads) -> Iterator[TextIO]:
+    """Where `add_line_output` says to write. A file appears only when it is whole."""
+    if args.output in (None, "-"):
+        yield sys.stdout
+        return
+    with new_file(args.output, args.force, [args.model, *inputs], keep_unfinished=True) as path:
+        with open(path, "w", encoding="utf-8", newline="\n") as output:
+            yield output
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +81,7 @@ def load_predictor(args: argparse.Namespace) -> "T5HeadsPredictor":
         cuda_device=args.cuda_device,
         prefix=args.prefix,
         keep_sentinels=getattr(args, "keep_sentinels", False) or None,
+        source_max_tokens=getattr(args, "source_max_tokens", None),
     )
 
 

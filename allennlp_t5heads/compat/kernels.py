@@ -17,13 +17,23 @@ Product = Callable[[Tensor], Tensor]
 _ONEDNN_MIN_WEIGHT = 1 << 17
 _TYPICAL_ROWS = 32
 _FEW_ROWS = 64
-_CAPABILITIES: Dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-# There, torch's default product (MKL's) beats oneDNN's on many rows, by up to 45%.
-_IS_INTEL = "Intel" in _CAPABILITIES.get("cpu_name", "")
+
+
+def _has_instructions(name: str) -> bool:
+    return getattr(torch.cpu, f"_is_{name}_supported", bool)()
+
+
+# With these instructions, oneDNN multiplies many float32 rows 1.4 times as fast as torch's default
+# library. With others the default is level or ahead. Measuring would make runs differ in rounding.
+_ONEDNN_LEADS_ON_MANY_ROWS = _has_instructions("avx512_bf16") and not _has_instructions("amx_tile")
+
+
+def on_cpu(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu"
 
 
 def _onednn_product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
 
 
 def _onednn_pack(weight: Tensor) -> Tensor:
@@ -41,20 +51,19 @@ def _onednn_works(dtype: torch.dtype) -> bool:
 
 def has_onednn(weight: Tensor) -> bool:
     return (
-        not weight.is_cuda
+        on_cpu(weight)
         and weight.dtype in (torch.float32, torch.bfloat16)
         and _onednn_works(weight.dtype)
     )
 
 
 def prefers_onednn(weight: Tensor) -> bool:
-    """torch's default float32 product is MKL's, which leaves much of an AMD processor idle."""
     return weight.numel() >= _ONEDNN_MIN_WEIGHT and has_onednn(weight)
 
 
 def _with_round_rows(multiply: Product, rows: Tensor) -> Tensor:
     """oneDNN keeps a kernel of nearly a megabyte for each shape, so let it see few of them."""
-    count = len(rows)
+    count = rows.size(0)
     spare = -count % (1 if count < 4 else 4 if count <= 32 else 8 if count <= 128 else 32)
     return multiply(F.pad(rows, (0, 0, 0, spare)))[:count] if spare else multiply(rows)
 
@@ -62,9 +71,9 @@ def _with_round_rows(multiply: Product, rows: Tensor) -> Tensor:
 def product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
     """`rows @ weight.T + bias`, outside autograd."""
     can_swap = len(rows) <= _FEW_ROWS and bias is None and weight.is_contiguous()
-    if not prefers_onednn(weight) or (_IS_INTEL and not can_swap):
+    if not prefers_onednn(weight) or not (can_swap or _ONEDNN_LEADS_ON_MANY_ROWS):
         return F.linear(rows, weight, bias)
-    if not can_swap:
+    if not can_swap or len(rows) == 1:
         return _with_round_rows(lambda rows: _onednn_product(rows, weight, bias), rows)
     # The kernel rearranges its second operand at each call, so that should be the small one.
     swapped = _with_round_rows(lambda rows: _onednn_product(weight, rows.contiguous()).t(), rows)
@@ -82,8 +91,17 @@ def packed_product(weight: Tensor, bias: Optional[Tensor]) -> Product:
 def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return any(getattr(torch.cpu, probe, bool)() for probe in probes)
+    return device.type != "cpu" or _has_instructions("avx512_bf16") or _has_instructions("amx_tile")
+
+
+def autocast_dtype(device: torch.device) -> Optional[torch.dtype]:
+    """What `torch.autocast` now multiplies in on this device, or None outside it."""
+    if hasattr(torch, "get_autocast_dtype"):
+        is_enabled = torch.is_autocast_enabled(device.type)
+        return torch.get_autocast_dtype(device.type) if is_enabled else None
+    if device.type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
 
 
 def _has_fused_attention() -> bool:

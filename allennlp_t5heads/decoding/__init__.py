@@ -1,1 +1,1 @@
-"""Search, and the packed weights that make it fast."""
+"""The prepared decoder, and the one search that runs on it."""

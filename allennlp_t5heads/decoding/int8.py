@@ -7,20 +7,16 @@ outlier over a block of entries. Each row has its own scale, so neighbours do no
 
 import math
 from functools import lru_cache
-from typing import Optional, Sequence, Tuple
+from typing import Tuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from allennlp_t5heads.compat.int8_kernels import integer_kernel
-from allennlp_t5heads.compat.kernels import Product
-from allennlp_t5heads.decoding.packing import PackedProducts
-from allennlp_t5heads.layers.linear import joined_weights
+from allennlp_t5heads.compat import int8_kernels
 
 _WEIGHT_LEVELS = 127
 _ROWS_AT_ONCE = 2048
 _TINY = torch.tensor(1e-30)
-_ROTATION_BLOCK = 32
 
 
 @lru_cache(maxsize=None)
@@ -34,7 +30,7 @@ class Int8Matrix:
     """A weight [outputs, inputs] in eight bits, with how far rounding moved each of its rows."""
 
     def __init__(self, weight: Tensor, block: int) -> None:
-        kernel = integer_kernel()
+        kernel = int8_kernels.integer_kernel()
         assert kernel is not None
         self._block = math.gcd(weight.size(1), block)
         self._rotation = _hadamard(self._block)
@@ -55,8 +51,12 @@ class Int8Matrix:
         peaks = rotated.abs().amax(1, keepdim=True).clamp_min_(_TINY)
         return rotated.div_(peaks), peaks
 
-    def unscaled(self, rows: Tensor) -> Tuple[Tensor, Tensor, Tensor]:
-        """For rows divided by their peaks: the product, the peaks, and each rounding error."""
+    def unscaled(self, rows: Tensor) -> Tensor:
+        """The product of rows divided by their peaks, which is enough to rank the outputs."""
+        return self._multiply(self._rotated_units(rows)[0])
+
+    def with_errors(self, rows: Tensor) -> Tuple[Tensor, Tensor, Tensor]:
+        """`unscaled`, the peaks [rows, 1], and how far rounding moved each row [rows, 1]."""
         units, peaks = self._rotated_units(rows)
         steps = units * self._levels
         moved = (steps - steps.round()).norm(dim=1, keepdim=True) / self._levels
@@ -65,10 +65,3 @@ class Int8Matrix:
     def __call__(self, rows: Tensor) -> Tensor:
         units, peaks = self._rotated_units(rows)
         return self._multiply(units).mul_(peaks)
-
-
-class Int8Products(PackedProducts):
-    def pack(self, layers: Sequence[nn.Linear]) -> Optional[Product]:
-        weight, bias = joined_weights(layers)
-        matrix = Int8Matrix(weight, _ROTATION_BLOCK)
-        return matrix if bias is None else lambda rows: matrix(rows).add_(bias)

@@ -3,7 +3,8 @@
 import logging
 from typing import AbstractSet, Sequence
 
-from allennlp_t5heads.decoding.beams import Hypothesis
+from allennlp_t5heads.decoding.jobs import Output
+from allennlp_t5heads.decoding.options import SearchOptions
 
 logger = logging.getLogger(__name__)
 
@@ -13,13 +14,17 @@ class OutputNotices:
 
     def __init__(self, hidden_sentinels: AbstractSet[int]) -> None:
         self._sentinels = hidden_sentinels
-        self._outputs = self._truncated = self._max_steps = 0
+        self._outputs = self._truncated = 0
+        self._limit = ""
 
-    def observe(self, hypotheses: Sequence[Hypothesis], max_steps: int) -> None:
-        self._outputs += len(hypotheses)
-        self._truncated += sum(hypothesis.truncated for hypothesis in hypotheses)
-        self._max_steps = max_steps
-        if not all(self._sentinels.isdisjoint(hypothesis.tokens) for hypothesis in hypotheses):
+    def observe(self, found: Sequence[Sequence[Output]], options: SearchOptions) -> None:
+        best = [outputs[0] for outputs in found]
+        self._outputs += len(best)
+        self._truncated += sum(output.truncated for output in best)
+        self._limit = f"max_steps ({options.max_steps} tokens)"
+        if options.extra_steps is not None:
+            self._limit += f" or extra_steps ({options.extra_steps} past the source's length)"
+        if not all(self._sentinels.isdisjoint(output.tokens) for output in best):
             self._sentinels = frozenset()  # Once is enough.
             logger.warning(
                 "The model answers with tokens such as <extra_id_0>, as one does that was only "
@@ -31,10 +36,7 @@ class OutputNotices:
         """Say how many outputs were cut since the last report."""
         if self._truncated:
             logger.warning(
-                "%d of %d outputs were truncated at max_steps (%d tokens). Raise max_steps, "
-                "unless the model is repeating itself.",
-                self._truncated,
-                self._outputs,
-                self._max_steps,
+                f"{self._truncated} of {self._outputs} outputs were truncated at {self._limit}. "
+                "Raise the limit, unless the model is repeating itself."
             )
         self._outputs = self._truncated = 0

@@ -1,67 +1,66 @@
-"""Weights laid out once for the kernels that decoding runs on them again and again."""
+"""Frozen copies of linear layers, in the form that a precision's fastest kernel reads."""
 
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor, nn
 
 from allennlp_t5heads.compat import kernels
-from allennlp_t5heads.layers.linear import Linear, Products, joined_weights
+from allennlp_t5heads.decoding.int8 import Int8Matrix
+from allennlp_t5heads.layers.linear import Linear, has_hooks, is_plain
+
+Weights = Tuple[Tensor, Optional[Tensor]]  # a matrix [outputs, inputs] and its bias
+
+_ROTATION_BLOCK = 32
 
 
-class _Packed(NamedTuple):
-    multiply: Optional[kernels.Product]  # None: call the layers themselves
-    sizes: List[int]
-    state: List[Any]
+def is_packable(layer: nn.Module) -> bool:
+    """Whether one matrix does all that calling `layer` does: it is plain, or has a plain LoRA."""
+    if type(layer).__module__ != "peft.tuners.lora.layer":
+        return is_plain(layer, Linear)
+    lora: Any = layer
+    is_unusual = lora.training or lora.lora_variant or any(lora.lora_bias.values())
+    has_hooked_part = any(map(has_hooks, lora.modules()))
+    return is_plain(lora.base_layer, Linear) and not (is_unusual or has_hooked_part)
 
 
-class PackedProducts(Products):
-    """Joins the layers that share an input into one product, and packs it when first used."""
-
-    def __init__(self) -> None:
-        self._packed: Dict[Tuple[nn.Linear, ...], _Packed] = {}
-
-    def __call__(self, rows: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
-        packed = self._packed.get(layers)
-        if packed is None:
-            multiply = self.pack(layers) if all(map(is_plain, layers)) else None
-            sizes = [layer.out_features for layer in layers]
-            packed = self._packed[layers] = _Packed(multiply, sizes, state_of(layers))
-        if packed.multiply is None:
-            return super().__call__(rows, *layers)
-        joined = packed.multiply(rows)
-        return (joined,) if len(layers) == 1 else joined.split_with_sizes(packed.sizes, 1)
-
-    def pack(self, layers: Sequence[nn.Linear]) -> Optional[kernels.Product]:
-        if not kernels.has_onednn(layers[0].weight):
-            return None
-        return kernels.packed_product(*joined_weights(layers))
-
-    def forget_changed(self) -> None:
-        """Drop what was packed from weights that have changed since."""
-        for layers, packed in list(self._packed.items()):
-            if packed.state != state_of(layers):
-                del self._packed[layers]
+def weights_of(layer: Any) -> Weights:
+    """A packable layer's weights, with its active adapters merged in."""
+    if isinstance(layer, Linear):
+        return layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+    weight, bias = weights_of(layer.base_layer)
+    if not (layer.merged or layer.disable_adapters):
+        for name in layer.active_adapters:
+            if name in layer.lora_A:
+                weight = weight + layer.get_delta_weight(name)
+    return weight, bias
 
 
-class PackedBfloat16Products(PackedProducts):
-    dtype = torch.bfloat16
-
-    def pack(self, layers: Sequence[nn.Linear]) -> kernels.Product:
-        weight, bias = joined_weights(layers)
-        multiply = kernels.packed_product(weight.bfloat16(), None)
-        if bias is None:
-            return lambda rows: multiply(rows.bfloat16()).to(rows.dtype)
-        return lambda rows: multiply(rows.bfloat16()) + bias
-
-
-def is_plain(layer: nn.Module) -> bool:
-    """A hook or an adapter would be skipped by a packed copy."""
-    return type(layer) is Linear and not (layer._forward_hooks or layer._forward_pre_hooks)
+def packed(layers: Sequence[nn.Module], precision: str) -> kernels.Product:
+    """One product for layers that share an input. Their outputs lie side by side."""
+    weights, biases = zip(*map(weights_of, layers))
+    weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+    bias = None
+    if any(part is not None for part in biases):
+        bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(weights, biases)])
+    if precision == "float32":
+        return kernels.packed_product(weight, bias)
+    multiply = Int8Matrix(weight, _ROTATION_BLOCK) if precision == "int8" else _bfloat16(weight)
+    return multiply if bias is None else lambda rows: multiply(rows).add_(bias)
 
 
-def state_of(layers: Sequence[nn.Module]) -> List[Any]:
-    """Changes when the layers do. The sums notice writes through `.data`, which torch does not."""
-    weights = [weight for layer in layers for weight in layer.parameters()]
-    marks = [(w.data_ptr(), w.is_inference() or w._version, float(w.sum())) for w in weights]
-    return [*map(is_plain, layers), *marks]
+def _bfloat16(weight: Tensor) -> kernels.Product:
+    multiply = kernels.packed_product(weight.bfloat16(), None)
+    return lambda rows: multiply(rows.bfloat16()).to(rows.dtype)
+
+
+class PackedLinear(nn.Module):
+    """Stands where a linear layer stood."""
+
+    def __init__(self, layer: Any, precision: str) -> None:
+        super().__init__()
+        self.multiply = packed([layer], precision)
+        self.weight = layer.weight.detach()  # for the variants that ask for its type
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.multiply(rows)

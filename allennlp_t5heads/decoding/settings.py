@@ -1,19 +1,43 @@
-"""Our defaults for AllenNLP's `BeamSearch`, and the 2017 paper's length penalty."""
+"""Search options from a model's `beam_search` block and a checkpoint's generation_config.json."""
 
 import copy
-from typing import Any, Dict, Optional
+import dataclasses
+import logging
+from functools import lru_cache
+from typing import Any, Dict, Mapping, Optional
 
 from allennlp.common import Params
 from allennlp.data import Vocabulary
+from allennlp.nn import beam_search as stock
 from allennlp.nn.beam_search import BeamSearch, FinalSequenceScorer
 from torch import Tensor
 
+from allennlp_t5heads.decoding.options import OPTIONS, SAMPLING, SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
-BEAM_SIZE = 4
-MAX_STEPS = 256
+logger = logging.getLogger(__name__)
+
+_SHARED_KEYS = ("beam_size", "max_steps", "min_steps")  # options that `BeamSearch` holds
 _PER_TOKEN = "length-normalized-sequence-log-prob"
+_STOCK_SAMPLERS = {
+    stock.MultinomialSampler: "multinomial",
+    stock.TopKSampler: "top-k",
+    stock.TopPSampler: "top-p",
+    stock.GumbelSampler: "gumbel",
+}
+# The keys of generation_config.json, and their options.
+_GENERATION_KEYS = {
+    "num_beams": "beam_size",
+    "max_new_tokens": "max_steps",
+    "min_new_tokens": "min_steps",
+    "num_return_sequences": "n_best",
+    "length_penalty": "length_penalty",
+    "repetition_penalty": "repetition_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram_size",
+}
+_TOKEN_KEYS = ("bos_token_id", "decoder_start_token_id", "eos_token_id", "pad_token_id")
+_BOOKKEEPING = ("transformers_version", "_from_model_config", "use_cache", *_TOKEN_KEYS)
 
 
 @FinalSequenceScorer.register("gnmt")
@@ -30,51 +54,166 @@ class GnmtScorer(FinalSequenceScorer):
         return log_probabilities / ((5 + lengths) / 6) ** self.alpha
 
 
-def build_beam_search(
-    keys: Optional[Dict[str, Any]], module: EncoderDecoder, vocab: Vocabulary
-) -> BeamSearch:
-    """The config's `beam_search` block, over our defaults."""
-    settings = {
-        "beam_size": BEAM_SIZE,
-        "max_steps": min(MAX_STEPS, module.decoder.positions.limit or MAX_STEPS),
-        "final_sequence_scorer": {"type": _PER_TOKEN},
-        **copy.deepcopy(keys or {}),
-    }
-    params = Params(settings, history="model.beam_search.")
-    try:
-        search = BeamSearch.from_params(params, end_index=module.geometry.eos_token_id, vocab=vocab)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"beam_search: {error}.") from error
-    return _fitting(search, module)
+class SearchSettings:
+    """A model's `beam_search` block, and its checkpoint's generation_config.json."""
+
+    def __init__(
+        self,
+        block: Optional[Mapping[str, Any]],
+        module: EncoderDecoder,
+        vocab: Vocabulary,
+        generation: Mapping[str, Any],
+    ) -> None:
+        keys = copy.deepcopy(dict(block or {}))
+        self._generation = generation
+        self._needs_notice = not keys.pop("generation_config", False)
+        self.batch_size = keys.get("batch_size")
+        try:
+            options = _block_options(keys, module, {} if self._needs_notice else generation)
+            allennlp_keys = {key: value for key, value in keys.items() if key not in OPTIONS}
+            allennlp_keys.setdefault("final_sequence_scorer", {"type": _PER_TOKEN})
+            allennlp_keys.update({name: getattr(options, name) for name in _SHARED_KEYS})
+            self.allennlp_search = BeamSearch.from_params(
+                Params(allennlp_keys, history="model.beam_search."),
+                end_index=module.geometry.eos_token_id,
+                vocab=vocab,
+            )
+        except (TypeError, ValueError, InputError) as error:
+            raise InputError(f"beam_search: {getattr(error, 'message', error)}") from error
+        # What AllenNLP's object can hold is read from it, since users may change it there.
+        self._own = {
+            name: getattr(options, name)
+            for name in OPTIONS
+            if name not in _SHARED_KEYS and getattr(options, name) != OPTIONS[name].default
+        }
+
+    def options(self, search: BeamSearch, given: Mapping[str, Any]) -> SearchOptions:
+        """The block's options, under generation_config.json's if asked for, under `given`."""
+        given, layers = dict(given), [self._own]
+        if given.pop("generation_config", False):
+            self._needs_notice = False
+            layers.append(generation_options(self._generation))
+        options = options_of(search, *layers, given)
+        if self._needs_notice:
+            self._needs_notice = False
+            self._notice_unused(options)
+        return options
+
+    def _notice_unused(self, options: SearchOptions) -> None:
+        unused = [
+            f"{key}={value}"
+            for key, value in _search_settings(self._generation).items()
+            if getattr(options, _GENERATION_KEYS.get(key, key), None) != value
+            and not (key == "do_sample" and options.samples)
+        ]
+        if unused:
+            logger.warning(
+                f"The checkpoint's generation_config.json sets {', '.join(unused)}, which this "
+                "search does not use. To use it, set the option generation_config "
+                "(--generation-config)."
+            )
 
 
-def adjusted(
-    search: BeamSearch, module: EncoderDecoder, beam_size: Optional[int], max_steps: Optional[int]
-) -> BeamSearch:
-    """A copy of `search` with the settings that are not None."""
-    search = copy.copy(search)
-    for name, value in (("beam_size", beam_size), ("max_steps", max_steps)):
-        if value is not None and value < 1:
-            raise InputError(f"{name} is {value}, but must be at least 1.")
-    if beam_size is not None:
-        if search.per_node_beam_size == search.beam_size:
-            search.per_node_beam_size = beam_size
-        search.beam_size = beam_size
-    if max_steps is not None:
-        search.max_steps = max_steps
-    return _fitting(search, module)
-
-
-def _fitting(search: BeamSearch, module: EncoderDecoder) -> BeamSearch:
-    if search.beam_size > module.geometry.vocab_size:
-        raise InputError(
-            f"beam_size is {search.beam_size}, but the vocabulary has only "
-            f"{module.geometry.vocab_size} tokens. Lower it."
-        )
+def _block_options(
+    keys: Dict[str, Any], module: EncoderDecoder, generation: Mapping[str, Any]
+) -> SearchOptions:
+    given = {name: keys[name] for name in OPTIONS if keys.get(name) is not None}
+    if "length_penalty" in given and keys.get("final_sequence_scorer"):
+        raise InputError("length_penalty and final_sequence_scorer both rank outputs. Keep one.")
+    if isinstance(given.get("target_prefixes"), list):
+        if len(given["target_prefixes"]) != 1:
+            raise InputError(
+                "target_prefixes must be one text here, for all outputs. To give each output its "
+                "own, put the key target_prefix on its input line."
+            )
+        (given["target_prefixes"],) = given["target_prefixes"]
+    sampler = keys.get("sampler") or {}
+    if (sampler if isinstance(sampler, str) else sampler.get("type")) in _STOCK_SAMPLERS.values():
+        given.setdefault("beam_size", 1)
     limit = module.decoder.positions.limit
-    if limit is not None and search.max_steps > limit:
-        raise InputError(
-            f"beam_search.max_steps is {search.max_steps}, but the decoder has a table of {limit} "
-            f"positions. Lower max_steps to {limit}, or train with a larger module.max_positions."
+    options = SearchOptions(
+        max_steps=min(SearchOptions.max_steps, limit or SearchOptions.max_steps)
+    )
+    options = options.updated(**generation_options(generation) if generation else {})
+    options = options.updated(**given)
+    checked = dataclasses.replace(options, n_best=1) if sampler else options
+    checked.check(module.geometry.vocab_size, limit)
+    return options
+
+
+def options_of(search: BeamSearch, *layers: Mapping[str, Any]) -> SearchOptions:
+    """The options that AllenNLP's object stands for, under each of `layers` in turn."""
+    constraints, sampler = list(search.constraints), search.sampler
+    options = SearchOptions(
+        beam_size=search.beam_size,
+        max_steps=search.max_steps,
+        min_steps=search.min_steps or 0,
+        scorer=search.final_sequence_scorer,
+        constraints=constraints,
+        sampler=None if type(sampler) is stock.DeterministicSampler else sampler,
+    )
+    if search.per_node_beam_size != search.beam_size:
+        options = dataclasses.replace(options, per_node_beam_size=search.per_node_beam_size)
+    for layer in layers:
+        options = options.updated(**layer)
+    if type(search) is not BeamSearch:
+        return _with_own_search(options, search)
+    if [type(part) for part in constraints] == [stock.RepeatedNGramBlockingConstraint]:
+        size = options.no_repeat_ngram_size or constraints[0].ngram_size
+        options = dataclasses.replace(options, constraints=(), no_repeat_ngram_size=size)
+    if type(sampler) in _STOCK_SAMPLERS:
+        if options.beam_size > 1:
+            _warn_once(
+                f"beam_search.sampler draws each output from the model's distribution, so "
+                f"beam_size {options.beam_size} is not used. Set it to 1; n_best gives several."
+            )
+        own = {name: getattr(sampler, name.replace("top_", ""), None) for name in SAMPLING}
+        given = {name: getattr(options, name) or own[name] for name in SAMPLING}
+        options = dataclasses.replace(options, beam_size=1, sampler=None, **given)
+    return options
+
+
+def _with_own_search(options: SearchOptions, search: BeamSearch) -> SearchOptions:
+    for name in set(OPTIONS) - {*_SHARED_KEYS, "batch_size", "n_best"}:
+        if getattr(options, name) != OPTIONS[name].default:
+            raise InputError(f"beam_search.type is a search of your own, which has no {name}.")
+    search = copy.copy(search)
+    search.per_node_beam_size = options.per_node_beam_size or options.beam_size
+    vars(search).update({name: getattr(options, name) for name in _SHARED_KEYS})
+    return dataclasses.replace(options, own_search=search)
+
+
+def _search_settings(generation: Mapping[str, Any]) -> Dict[str, Any]:
+    """What a generation_config.json says about the search."""
+    return {
+        key: value
+        for key, value in generation.items()
+        if key not in _BOOKKEEPING and value not in (None, False, [])
+    }
+
+
+def generation_options(generation: Mapping[str, Any]) -> Dict[str, Any]:
+    """Our options for a generation_config.json. What has none is named in a warning."""
+    left = _search_settings(generation)
+    options: Dict[str, Any] = {"beam_size": 1}
+    for key, name in (("max_length", "max_steps"), ("min_length", "min_steps")):
+        if key in left:
+            options[name] = left.pop(key) - 1  # These count the start token.
+    options.update({name: left.pop(key) for key, name in _GENERATION_KEYS.items() if key in left})
+    sampling = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' defaults
+    sampling.update({name: generation[name] or None for name in SAMPLING if name in generation})
+    if left.pop("do_sample", False):
+        options.update(sampling)
+        if options["beam_size"] > 1:
+            left["num_beams"], options["beam_size"] = options["beam_size"], 1
+    unused = sorted(set(left) - set(SAMPLING))
+    if unused:
+        _warn_once(
+            f"generation_config.json sets {', '.join(unused)}, which this search leaves out."
         )
-    return search
+    return options
+
+
+@lru_cache(maxsize=None)
+def _warn_once(message: str) -> None:
+    logger.warning(message)

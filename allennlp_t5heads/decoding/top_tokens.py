@@ -5,6 +5,8 @@ from typing import Tuple
 import torch
 from torch import Tensor
 
+from allennlp_t5heads.compat.kernels import on_cpu
+
 _GROUP = 64
 
 
@@ -25,7 +27,7 @@ def group_columns(groups: Tensor, vocabulary: int) -> Tensor:
 def top(scores: Tensor, count: int) -> Tuple[Tensor, Tensor]:
     """`scores.topk(count)`. The best columns lie in the groups with the best maxima."""
     vocabulary = scores.size(1)
-    if scores.is_cuda or vocabulary < 4 * count * _GROUP:
+    if not on_cpu(scores) or vocabulary < 4 * count * _GROUP:
         return scores.topk(count)
     groups = group_maxima(scores).topk(count, sorted=False).indices
     columns = group_columns(groups, vocabulary).flatten(1)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from allennlp_t5heads.compat.kernels import on_cpu
+
 _STEPS = 1 << 16
 
 
@@ -13,7 +15,7 @@ def dropout(values: Tensor, rate: float, training: bool) -> Tensor:
     """Like `F.dropout`. On a CPU, `rate` is rounded to a multiple of 1/65536."""
     if not training or rate == 0:
         return values
-    if values.is_cuda:
+    if not on_cpu(values):
         return F.dropout(values, rate)
     dropped = min(round(rate * _STEPS), _STEPS - 1)
     words = torch.empty((values.numel() + 3) // 4, dtype=torch.int64).random_(-(1 << 63), None)

@@ -1,6 +1,7 @@
 """Where a batch's real tokens are."""
 
 from functools import cached_property
+from typing import Tuple
 
 import torch
 from torch import Tensor
@@ -12,9 +13,11 @@ class Layout:
     The layers work on real tokens. Only the mixing of values sees the padded form.
     """
 
-    def __init__(self, mask: Tensor) -> None:
+    def __init__(self, mask: Tensor, is_full: bool = False) -> None:
+        """`is_full` promises that there is no padding, which spares a GPU a wait for the host."""
         self.mask = mask.bool()
-        self._real = None if self.mask.all() else self.mask.flatten().nonzero().squeeze(1)
+        is_full = is_full or bool(self.mask.all())
+        self._real = None if is_full else self.mask.flatten().nonzero().squeeze(1)
 
     def pack(self, padded: Tensor) -> Tensor:
         tokens = padded.flatten(0, 1)
@@ -26,6 +29,15 @@ class Layout:
             zeros = tokens.new_zeros(self.mask.numel(), *tokens.shape[1:])
             tokens = zeros.index_copy_(0, self._real, tokens)
         return tokens.reshape(self.mask.shape + tokens.shape[1:])
+
+    @cached_property
+    def places(self) -> Tuple[Tensor, Tensor]:
+        """Each real token's row and column in the padded batch, both [tokens]."""
+        flat = self._real
+        if flat is None:
+            flat = torch.arange(self.mask.numel(), device=self.mask.device)
+        width = self.mask.size(1)
+        return torch.div(flat, width, rounding_mode="floor"), flat % width
 
     @cached_property
     def positions(self) -> Tensor:

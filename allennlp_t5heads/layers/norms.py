@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from allennlp_t5heads.compat.kernels import on_cpu
 from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.layers.precision import without_autocast
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -24,7 +26,8 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Tuple[Tensor, Tensor, None]:  # type: ignore[override]
         unit, inverse, weight = ctx.saved_tensors
         aligned = grad * unit
-        along_unit = (aligned @ weight).unsqueeze(-1).div_(len(weight))
+        with without_autocast(grad.device):
+            along_unit = (aligned @ weight).unsqueeze(-1).div_(len(weight))
         grad_hidden = (grad * weight).addcmul_(unit, along_unit, value=-1).mul_(inverse)
         return grad_hidden, aligned.flatten(0, -2).sum(0), None
 
@@ -41,7 +44,7 @@ class RmsNorm(nn.Module):
         self._zero = torch.zeros(())
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or hidden.is_cuda:
+        if torch.is_grad_enabled() or not on_cpu(hidden):
             return _RmsNorm.apply(hidden, self.weight, self.epsilon)
         # Decoding pays for each operation rather than for its size, and this form has four.
         length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(self._floor)

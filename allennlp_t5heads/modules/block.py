@@ -13,7 +13,7 @@ from allennlp_t5heads.attention.site import Site
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.layers.dropout import dropout
-from allennlp_t5heads.layers.linear import Linear, Products
+from allennlp_t5heads.layers.linear import Linear
 from allennlp_t5heads.layers.norms import build_norm
 
 _ACTIVATIONS: Dict[str, Callable[[Tensor], Tensor]] = {
@@ -38,13 +38,12 @@ class FeedForward(nn.Module):
             self.wi = Linear(outer, inner, geometry.bias, initialize)
         self.wo = Linear(inner, outer, geometry.bias, initialize)
 
-    def forward(self, hidden: Tensor, products: Products) -> Tensor:
+    def forward(self, hidden: Tensor) -> Tensor:
         if self.gated:
-            gate, values = products(hidden, self.wi_0, self.wi_1)
-            inner = self.activation(gate) * values
+            inner = self.activation(self.wi_0(hidden)) * self.wi_1(hidden)
         else:
-            inner = self.activation(products(hidden, self.wi)[0])
-        return products(dropout(inner, self.dropout, self.training), self.wo)[0]
+            inner = self.activation(self.wi(hidden))
+        return self.wo(dropout(inner, self.dropout, self.training))
 
 
 class Sublayer(nn.Module):
@@ -59,9 +58,11 @@ class Sublayer(nn.Module):
         self.dropout = geometry.dropout
 
     def enter(self, hidden: Tensor) -> Tensor:
+        """What the inner module reads."""
         return self.layer_norm(hidden) if self.norm_first else hidden
 
     def leave(self, hidden: Tensor, update: Tensor) -> Tensor:
+        """The residual stream with the inner module's output added."""
         hidden = hidden + dropout(update, self.dropout, self.training)
         return hidden if self.norm_first else self.layer_norm(hidden)
 
@@ -104,7 +105,7 @@ class Block(nn.Module):
         for cross in middle:
             update, more = cross.enc_dec_attention.attend(cross.enter(hidden), cross_site, source)
             hidden, penalty = cross.leave(hidden, update), add_penalties(penalty, more)
-        update = last.ff_proj(last.enter(hidden), own_site.products)
+        update = last.ff_proj(last.enter(hidden))
         return last.leave(hidden, update), own_bias, penalty
 
 

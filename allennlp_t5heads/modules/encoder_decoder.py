@@ -11,10 +11,11 @@ from allennlp_t5heads.attention.positional import PosNetAttention
 from allennlp_t5heads.attention.site import Probe, Site
 from allennlp_t5heads.attention.span import Span
 from allennlp_t5heads.compat.allocator import release_freed_memory
+from allennlp_t5heads.compat.kernels import on_cpu
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.layers.layout import Layout
-from allennlp_t5heads.layers.linear import PLAIN, Linear, Products
+from allennlp_t5heads.layers.linear import Linear, is_plain
 from allennlp_t5heads.modules.stack import Stack, StackOutput
 
 _LARGE_TABLE = 1 << 26  # weights; mT5's embeddings have more, and T5's fewer
@@ -50,6 +51,10 @@ class EncoderDecoder(nn.Module):
                 nn.init.normal_(self.lm_head.weight, std=width**-0.5 / self.output_scale)
 
     @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
     def output_scale(self) -> float:
         return self.geometry.hidden_size**-0.5 if self.geometry.scale_output else 1.0
 
@@ -63,14 +68,13 @@ class EncoderDecoder(nn.Module):
         token_ids: Tensor,
         mask: Tensor,
         probe: Optional[Probe] = None,
-        products: Products = PLAIN,
         trace: Optional[List[Tensor]] = None,
     ) -> StackOutput:
         layout = Layout(mask)
-        site = Site("encoder", layout, layout, Span.between(layout, layout), products, probe=probe)
+        site = Site("encoder", layout, layout, Span.between(layout, layout), probe=probe)
         embedded = self.encoder.token_embeddings(layout.pack(token_ids))
         table = self.token_embeddings.weight
-        if embedded.requires_grad and not table.is_cuda and table.numel() >= _LARGE_TABLE:
+        if embedded.requires_grad and on_cpu(table) and table.numel() >= _LARGE_TABLE:
             # The table's gradient comes last, and can take the room of the freed activations.
             embedded.register_hook(lambda _: release_freed_memory())
         return self.encoder(embedded, site, trace=trace)
@@ -81,7 +85,6 @@ class EncoderDecoder(nn.Module):
         mask: Tensor,
         source: StackOutput,
         probe: Optional[Probe] = None,
-        products: Products = PLAIN,
         trace: Optional[List[Tensor]] = None,
         alter_inputs: Optional[Callable[[Tensor], Tensor]] = None,
     ) -> StackOutput:
@@ -89,14 +92,18 @@ class EncoderDecoder(nn.Module):
         layout = Layout(mask)
         own_span = Span.between(layout, layout, causal=True)
         cross_span = Span.between(layout, source.layout)
-        # Autograd adds this sparse gradient into the encoder's dense one, which saves a second
-        # vocabulary-sized table of zeros.
-        sparse = source.hidden.requires_grad and self.geometry.share_embeddings
-        embedded = F.embedding(layout.pack(token_ids), self.token_embeddings.weight, sparse=sparse)
+        ids, table = layout.pack(token_ids), self.token_embeddings
+        is_shared = self.geometry.share_embeddings and source.hidden.requires_grad
+        if is_shared and is_plain(table, nn.Embedding):
+            # Autograd adds this sparse gradient into the encoder's dense one, which saves a second
+            # vocabulary-sized table of zeros.
+            embedded = F.embedding(ids, table.weight, sparse=True)
+        else:
+            embedded = table(ids)
         return self.decoder(
             embedded if alter_inputs is None else alter_inputs(embedded),
-            Site("decoder", layout, layout, own_span, products, probe=probe),
-            Site("cross", layout, source.layout, cross_span, products, probe=probe),
+            Site("decoder", layout, layout, own_span, probe=probe),
+            Site("cross", layout, source.layout, cross_span, probe=probe),
             source.hidden,
             trace,
         )
@@ -104,8 +111,9 @@ class EncoderDecoder(nn.Module):
     def scale_output(self, hidden: Tensor) -> Tensor:
         return hidden * self.output_scale if self.geometry.scale_output else hidden
 
-    def logits(self, hidden: Tensor, products: Products = PLAIN) -> Tensor:
-        return products(self.scale_output(hidden), self.lm_head)[0]
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From the decoder's states [tokens, D] to [tokens, vocabulary], in their own type."""
+        return self.lm_head(self.scale_output(hidden)).to(hidden.dtype)
 
     def adopt_weights(self, tensors: Dict[str, Tensor]) -> None:
         """Use these tensors, uncopied, as the weights. A shared weight needs one of its names."""
@@ -138,10 +146,11 @@ class EncoderDecoder(nn.Module):
             rows = torch.cat([weight.detach()[:new_size], added])
             return nn.Parameter(rows, weight.requires_grad)
 
-        table = self.token_embeddings.weight = resized(self.token_embeddings.weight)
+        for table in dict.fromkeys([self.token_embeddings, self.encoder.token_embeddings]):
+            table.weight, table.num_embeddings = resized(table.weight), new_size
         tied = self.geometry.tie_word_embeddings
-        self.lm_head.weight = table if tied else resized(self.lm_head.weight)
-        self.token_embeddings.num_embeddings = self.lm_head.out_features = new_size
+        self.lm_head.weight = self.token_embeddings.weight if tied else resized(self.lm_head.weight)
+        self.lm_head.out_features = new_size
 
     @property
     def is_precomputed(self) -> bool:

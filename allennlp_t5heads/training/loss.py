@@ -4,10 +4,12 @@ from typing import Any, Iterator, Optional, Tuple
 
 import numpy
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from allennlp_t5heads.compat.kernels import product
-from allennlp_t5heads.layers.linear import as_bfloat16_block
+from allennlp_t5heads.compat.kernels import autocast_dtype, on_cpu, product
+from allennlp_t5heads.layers.linear import Linear, is_plain, narrowed
+from allennlp_t5heads.layers.precision import without_autocast
 
 _CHUNK_LOGITS = 1 << 26  # 268 MB of float32, which is not held when memory peaks
 _MAX_CHUNK_ROWS = 256
@@ -22,25 +24,27 @@ def row_chunks(rows: int, vocabulary: int) -> Iterator[slice]:
 
 
 def cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    labels: Tensor,
-    smoothing: float = 0.0,
-    scale: float = 1.0,
-    dtype: Optional[torch.dtype] = None,
+    hidden: Tensor, output_layer: nn.Module, labels: Tensor, smoothing: float = 0, scale: float = 1
 ) -> Tuple[Tensor, Tensor]:
-    """`scale` × the summed loss of the logits `hidden @ weight.T`, multiplied in `dtype`.
+    """`scale` × the summed loss of the logits `output_layer(hidden)`, for `hidden` [tokens, D].
 
     Also returns each token's negative log-probability, without smoothing or a gradient.
     """
-    return _CrossEntropy.apply(
-        hidden, weight, labels, smoothing, scale, dtype or weight.dtype, torch.is_grad_enabled()
-    )
+    if not is_plain(output_layer, Linear) or output_layer.bias is not None:
+        logits = output_layer(hidden).to(hidden.dtype)
+        loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+        return loss * scale, F.cross_entropy(logits.detach(), labels, reduction="none")
+    weight = output_layer.weight
+    dtype = autocast_dtype(hidden.device) or weight.dtype
+    with without_autocast(hidden.device):
+        return _CrossEntropy.apply(
+            hidden, weight, labels, smoothing, scale, dtype, torch.is_grad_enabled()
+        )
 
 
 def _large_zeros(like: Tensor) -> Tensor:
     """numpy asks Linux for huge pages, which spares mT5 125,000 page faults a step."""
-    if like.device.type != "cpu" or like.dtype != torch.float32:
+    if not on_cpu(like) or like.dtype != torch.float32:
         return torch.zeros_like(like)
     return torch.from_numpy(numpy.empty(like.shape, dtype=numpy.float32)).zero_()
 
@@ -66,11 +70,11 @@ class _CrossEntropy(torch.autograd.Function):
         if with_gradients and ctx.needs_input_grad[1]:
             grad_weight = _large_zeros(weight)
         narrow_weight = weight.to(dtype)
-        as_input = as_bfloat16_block if dtype != weight.dtype else lambda rows: rows.to(dtype)
         surprisals = weight.new_empty(len(hidden))
         uniform_loss = weight.new_zeros(())
         for rows in row_chunks(len(hidden), vocabulary):
-            inputs, gold = as_input(hidden[rows]), labels[rows].unsqueeze(1)
+            inputs, gold = narrowed(hidden[rows], dtype), labels[rows].unsqueeze(1)
+            # Shape: [rows, vocabulary]
             scores = product(inputs, narrow_weight)[: len(gold)].to(weight.dtype)
             torch.log_softmax(scores, 1, out=scores)
             surprisals[rows] = -scores.gather(1, gold).squeeze(1)
@@ -83,7 +87,7 @@ class _CrossEntropy(torch.autograd.Function):
             if smoothing:
                 errors -= smoothing / vocabulary
             errors.scatter_add_(1, gold, errors.new_full(gold.shape, smoothing - 1))
-            errors = as_input(errors)
+            errors = narrowed(errors, dtype)
             if grad_hidden is not None:
                 grad_hidden[rows] = product(errors, narrow_weight.t())[: len(gold)]
             if grad_weight is not None and dtype == weight.dtype:
@@ -100,6 +104,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> Tuple[Optional[Tensor], ...]:  # type: ignore[override]
         gradients = ctx.saved_tensors
-        if grad != 1:
+        # A CPU spares the multiplication by 1. Elsewhere, asking would cost more.
+        if not on_cpu(grad) or grad != 1:
             gradients = tuple(None if stored is None else stored * grad for stored in gradients)
         return (*gradients, None, None, None, None, None)

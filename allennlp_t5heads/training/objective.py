@@ -1,30 +1,21 @@
 """A batch's loss: cross-entropy on real tokens, with the options that change training."""
 
-from typing import List, NamedTuple, Optional, Tuple
+from typing import NamedTuple, Optional, Tuple
 
 import torch
 import torch.distributed as dist
 from allennlp.common.util import is_distributed
 from torch import Tensor, nn
 
+from allennlp_t5heads.compat.kernels import autocast_dtype
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.layers.linear import PLAIN, Bfloat16Products
+from allennlp_t5heads.layers.batches import Tokens
+from allennlp_t5heads.layers.precision import multiplying_in
 from allennlp_t5heads.modules.block import add_penalties
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.training.disagreement import Disagreement
 from allennlp_t5heads.training.loss import cross_entropy
 from allennlp_t5heads.training.scheduled_sampling import ScheduledSampling
-
-
-class Tokens(NamedTuple):
-    ids: Tensor  # [B, n]
-    mask: Tensor  # [B, n]
-
-    def rows(self, chosen: List[int]) -> "Tokens":
-        return Tokens(self.ids[chosen], self.mask[chosen])
-
-    def unpadded(self) -> List[List[int]]:
-        return [ids[mask].tolist() for ids, mask in zip(self.ids.cpu(), self.mask.cpu())]
 
 
 class Losses(NamedTuple):
@@ -47,41 +38,41 @@ class Objective(nn.Module):
             raise InputError(
                 f"label_smoothing is {label_smoothing}, but must be at least 0 and below 1."
             )
-        self.products = Bfloat16Products() if precision == "bfloat16" else PLAIN
+        self.precision = precision
         self.label_smoothing = label_smoothing
         self.disagreement = disagreement
         self.scheduled_sampling = scheduled_sampling
 
     def forward(
-        self, module: EncoderDecoder, source: Tokens, target: Tokens, counts: bool = True
+        self,
+        module: EncoderDecoder,
+        source: Tokens,
+        target: Tokens,
+        counts: bool = True,
+        optimizer_steps: int = 0,
     ) -> Losses:
         """A batch that does not count has a loss of 0. It keeps a rank in step with the others."""
         source_tokens, target_tokens = self._token_counts(source, target, counts)
-        probe = None
+        probe = mixer = None
         if self.training and self.disagreement is not None:
             probe = self.disagreement.probe(module, source_tokens, target_tokens)
-        encoded = module.encode(*source, probe, self.products)
         inputs = module.shift_right(target.ids)
-
-        mixer = None
-        if self.training and self.scheduled_sampling is not None:
-            keep = self.scheduled_sampling.count_batch(module)
-            if keep < 1:
-                with torch.no_grad():
-                    first_pass = module.decode(inputs, target.mask, encoded, None, self.products)
-                mixer = self.scheduled_sampling.mixer(module, first_pass, keep, self.products)
-        decoded = module.decode(
-            inputs, target.mask, encoded, probe, self.products, alter_inputs=mixer
-        )
-
-        entropy, surprisals = cross_entropy(
-            module.scale_output(decoded.hidden),
-            module.lm_head.weight,
-            decoded.layout.pack(target.ids),
-            self.label_smoothing,
-            scale=counts / target_tokens,
-            dtype=self.products.dtype,
-        )
+        with multiplying_in(self.precision, module.device):
+            encoded = module.encode(*source, probe)
+            if self.training and self.scheduled_sampling is not None:
+                keep = self.scheduled_sampling.gold_probability(optimizer_steps)
+                if keep < 1:
+                    with torch.no_grad():
+                        first_pass = module.decode(inputs, target.mask, encoded)
+                    mixer = self.scheduled_sampling.mixer(module, first_pass, keep)
+            decoded = module.decode(inputs, target.mask, encoded, probe, alter_inputs=mixer)
+            entropy, surprisals = cross_entropy(
+                module.scale_output(decoded.hidden),
+                module.lm_head,
+                decoded.layout.pack(target.ids),
+                self.label_smoothing,
+                scale=counts / target_tokens,
+            )
         total, penalty = entropy, add_penalties(encoded.penalty, decoded.penalty)
         if penalty is not None and self.disagreement is not None:
             total = entropy - self.disagreement.weight * counts * penalty
@@ -101,7 +92,7 @@ class Objective(nn.Module):
 def explain_bad_loss(module: EncoderDecoder, loss: float) -> InputError:
     """The error for a loss that is not finite, with its likeliest cause."""
     broken = [name for name, weight in module.named_parameters() if not weight.isfinite().all()]
-    if torch.is_autocast_enabled():
+    if autocast_dtype(module.device) == torch.float16:
         cause = (
             "trainer.use_amp computes in float16, in which T5's activations overflow. Remove it, "
             'and set model.precision to "bfloat16" instead.'

@@ -8,7 +8,6 @@ from allennlp.common import Registrable
 from torch import Tensor, nn
 
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.layers.linear import Products
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.training.loss import row_chunks
@@ -22,7 +21,6 @@ class ScheduledSampling(nn.Module, Registrable):
     """
 
     default_implementation = "inverse_sigmoid"
-    steps_begun: Tensor
 
     def __init__(self, floor: float = 0.0, top_k: Optional[int] = 1, **unknown: Any) -> None:
         super().__init__()
@@ -32,7 +30,7 @@ class ScheduledSampling(nn.Module, Registrable):
         _require(top_k is None or top_k >= 1, "top_k", top_k, "at least 1, or null")
         self.floor = floor
         self.top_k = top_k
-        # A buffer, so that every checkpoint holds it.
+        # Unused: the trainer counts the steps. Checkpoints of format 1 hold it, and must load.
         self.register_buffer("steps_begun", torch.zeros((), dtype=torch.long))
 
     def schedule(self, step: int) -> float:
@@ -41,20 +39,8 @@ class ScheduledSampling(nn.Module, Registrable):
     def gold_probability(self, step: int) -> float:
         return min(1.0, max(self.floor, self.schedule(step)))
 
-    def count_batch(self, module: nn.Module) -> float:
-        """Note a training batch, and return its probability of keeping a gold input.
-
-        The trainer clears gradients between optimiser steps and not between accumulated batches,
-        so cleared gradients mark a new step, and no callback has to be configured.
-        """
-        gradients = (weight.grad for weight in reversed(list(module.parameters())))
-        sample = (gradient for gradient in gradients if gradient is not None)
-        if not any(gradient.any() for gradient in sample):
-            self.steps_begun += 1
-        return self.gold_probability(max(int(self.steps_begun) - 1, 0))
-
     def mixer(
-        self, module: EncoderDecoder, first_pass: StackOutput, keep: float, products: Products
+        self, module: EncoderDecoder, first_pass: StackOutput, keep: float
     ) -> Callable[[Tensor], Tensor]:
         """A function that swaps embedded gold inputs for the guesses of the slots before them."""
         layout, hidden = first_pass.layout, first_pass.hidden
@@ -65,13 +51,13 @@ class ScheduledSampling(nn.Module, Registrable):
         guesses = [table.new_empty(0, table.size(1))]
         with torch.no_grad():
             for rows in row_chunks(len(slots), len(table)):
-                logits = module.logits(hidden[slots[rows] - 1], products)
+                logits = module.logits(hidden[slots[rows] - 1])
                 if self.top_k is None:
                     guesses.append(logits.softmax(1) @ table)
                 else:
                     best, tokens = logits.topk(min(self.top_k, len(table)))
                     guesses.append((best.softmax(1).unsqueeze(2) * table[tokens]).sum(1))
-        return lambda embedded: embedded.index_copy(0, slots, torch.cat(guesses))
+        return lambda embedded: embedded.index_copy(0, slots, torch.cat(guesses).to(embedded))
 
 
 @ScheduledSampling.register("linear")

@@ -150,7 +150,7 @@ def test_head_mask_silences_a_head():
 def test_buckets_are_t5s(buckets, distance, causal):
     offsets = torch.arange(-distance, distance + 1)
     expected = T5Attention._relative_position_bucket(offsets, not causal, buckets, distance)
-    assert torch.equal(bucket_table(buckets, distance, causal), expected)
+    assert torch.equal(bucket_table(buckets, distance, causal, "cpu"), expected)
 
 
 def test_multi_head_averages_each_heads_weights():

@@ -1,30 +1,29 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from allennlp_t5heads import T5HeadsModule
+from allennlp_t5heads import T5HeadsPredictor
 from allennlp_t5heads.compat import int8_kernels, kernels
-from allennlp_t5heads.decoding import int8, output_layer, precision
-from allennlp_t5heads.decoding.output_layer import OutputLayer
+from allennlp_t5heads.decoding import int8, output_layer
+from allennlp_t5heads.decoding.output_layer import OutputLayer, Screen
 from allennlp_t5heads.decoding.top_tokens import top
-from allennlp_t5heads.layers.linear import PLAIN
-from allennlp_t5heads.testing import AWKWARD_SIZES
+from allennlp_t5heads.layers import precision
+from allennlp_t5heads.layers.linear import Linear
+from support.texts import SENTENCES
 
 KERNELS = [kernel for kernel in int8_kernels.CANDIDATES if kernel.is_exact()]
 
 
 @pytest.fixture(params=KERNELS, ids=[f"{k.build.__name__}-{k.levels}" for k in KERNELS])
 def kernel(request, monkeypatch):
-    monkeypatch.setattr(int8, "integer_kernel", lambda: request.param)
+    monkeypatch.setattr(int8_kernels, "integer_kernel", lambda: request.param)
     monkeypatch.setattr(output_layer, "_SMALLEST_SCREENED", 0)
     monkeypatch.setattr(output_layer, "_STEPS_BEFORE_SCREENING", 0)
     torch.manual_seed(0)
     with torch.no_grad():
         yield request.param
-
-
-def wide_module():
-    return T5HeadsModule(**{**AWKWARD_SIZES, "vocab_size": 5003, "hidden_size": 64})
 
 
 def with_outliers(rows):
@@ -43,35 +42,39 @@ def test_top_is_topk(vocabulary, count):
 
 
 def test_the_screen_is_exact_where_int8_alone_is_wrong(kernel):
-    module, hidden = wide_module(), with_outliers(200)
-    weight = module.lm_head.weight
+    weight, hidden = torch.randn(5003, 64), with_outliers(200)
     weight[2500:5000] = weight[:2500] + 0.003 * torch.randn(2500, 64)  # near ties
-    expected = module.logits(hidden).argmax(1)
+    expected = (hidden @ weight.t()).argmax(1)
     assert not torch.equal(int8.Int8Matrix(weight, 64)(hidden).argmax(1), expected)
-    layer = OutputLayer(module, PLAIN, approximate=False)
-    assert torch.equal(layer.unscored(hidden, 1, None)[1][:, 0], expected)
-    assert layer._int8 is not None
-
-    weight.data.neg_()
-    layer.forget_changed()
-    assert torch.equal(layer.unscored(hidden, 1, None)[1][:, 0], module.logits(hidden).argmax(1))
+    assert torch.equal(Screen(weight).best(hidden, lambda logits: logits)[1][:, 0], expected)
 
 
-def test_the_screen_honours_the_minimum_length(kernel):
-    module = wide_module()
-    hidden = module.lm_head.weight[[1, 1]]  # the end token's own row
-    first, second = module.logits(hidden)[0].topk(2).indices.tolist()
-    exact, rough = (OutputLayer(module, PLAIN, approximate) for approximate in (False, True))
-    too_short = torch.tensor([False, True])
-    for choose in (exact.unscored, exact.scored, rough.unscored, rough.scored):
-        assert choose(hidden, 1, too_short)[1].tolist() == [[first], [second]] == [[1], [second]]
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"min_steps": 5}, {"banned": ["e"]}, {"choices": SENTENCES[:9]}],
+    ids=lambda o: "-".join(o),
+)
+def test_generate_screens_and_gives_the_scored_text(kernel, own_predictor, options):
+    scored = own_predictor.search(SENTENCES[:9], beam_size=1, max_steps=20, **options)
+    with mock.patch.object(Screen, "best", autospec=True, side_effect=Screen.best) as screen:
+        texts = own_predictor.generate(SENTENCES[:9], 1, 20, **options)
+    assert screen.call_count > 3
+    assert texts == [outputs[0].text for outputs in scored]
 
 
-def test_int8_scores_are_near_the_exact_ones(kernel):
-    module, hidden = wide_module(), 3 * torch.randn(50, 64)
-    exact, rough = (OutputLayer(module, PLAIN, a).scored(hidden, 4, None) for a in (False, True))
-    assert torch.equal(rough[1], exact[1])
-    assert_close(rough[0], exact[0], atol=0.05, rtol=0)
+def test_int8_searches_agree_with_and_without_scores(kernel, tiny_checkpoint):
+    predictor = T5HeadsPredictor.load(tiny_checkpoint, "int8")
+    scored = predictor.search(SENTENCES[:9], beam_size=1, max_steps=9, min_steps=4)
+    assert predictor.generate(SENTENCES[:9], 1, 9, min_steps=4) == [row[0].text for row in scored]
+    assert "_screen" in vars(predictor.model.t5.prepared("int8").output)
+
+
+def test_int8_leaders_have_float32_logits(kernel):
+    layer, hidden = Linear(64, 5003, bias=False), 30 * torch.randn(50, 64)
+    exact, rough = (OutputLayer(layer, 1.0, name).logits(hidden) for name in ("float32", "int8"))
+    assert not torch.allclose(rough, exact, atol=1e-3)
+    assert_close(tuple(rough.topk(4)), tuple(exact.topk(4)))
+    assert_close(rough.logsumexp(1), exact.logsumexp(1), atol=0.05, rtol=0)
 
 
 def test_int8_survives_outliers_and_ignores_neighbours(kernel):
@@ -85,5 +88,5 @@ def test_int8_survives_outliers_and_ignores_neighbours(kernel):
 def test_bfloat16_warns_on_a_processor_without_it(monkeypatch, caplog):
     for is_native in (True, False):
         monkeypatch.setattr(kernels, "has_native_bfloat16", lambda device, has=is_native: has)
-        precision.warn_if_slow("bfloat16", torch.device("cpu"))
+        precision.warn_once_if_slow.__wrapped__("bfloat16", torch.device("cpu"))
         assert ("three times slower" in caplog.text) != is_native

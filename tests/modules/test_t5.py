@@ -7,7 +7,6 @@ from allennlp.modules.transformer.t5 import T5, T5Output
 from torch.testing import assert_close
 
 from allennlp_t5heads import T5HeadsModule, TransformerModule
-from allennlp_t5heads.decoding.greedy import free_run
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.norms import RmsNorm
 from allennlp_t5heads.testing import AWKWARD_SIZES, POSITIONS, random_tokens, run
@@ -96,7 +95,7 @@ def test_precomputed_equals_original(module_class, attention):
     for length in range(1, POSITIONS + 1):
         source, inputs = random_tokens(length, 1), random_tokens(1, length)
         assert_close(run(reloaded, source, inputs)[0], run(original, source, inputs)[0])
-    outputs = [free_run(m, m.encode(*source), POSITIONS) for m in (reloaded, original)]
+    outputs = [m(*source).predictions for m in (reloaded, original)]
     assert torch.equal(*outputs)
     with pytest.raises(InputError, match="max_positions"):
         run(module, random_tokens(POSITIONS + 1), inputs)

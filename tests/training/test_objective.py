@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from allennlp_t5heads import T5HeadsModule
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.layout import Layout
-from allennlp_t5heads.layers.linear import PLAIN, Linear
+from allennlp_t5heads.layers.linear import Linear
 from allennlp_t5heads.modules import encoder_decoder
 from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.testing import AWKWARD_SIZES, random_tokens, run
@@ -44,9 +44,11 @@ def sampling(**keys):
 def test_chunked_cross_entropy_equals_torchs(smoothing, monkeypatch):
     monkeypatch.setattr(loss, "_CHUNK_LOGITS", 4 * 4100)
     torch.manual_seed(0)
-    inputs = torch.randn(11, 32, requires_grad=True), torch.randn(4100, 32, requires_grad=True)
+    layer = Linear(32, 4100, bias=False)
+    inputs = torch.randn(11, 32, requires_grad=True), layer.weight
     labels, logits = torch.randint(4100, (11,)), inputs[0] @ inputs[1].t()
-    ours, surprisals = loss.cross_entropy(*inputs, labels, smoothing, scale=1 / 11)
+    ours, surprisals = loss.cross_entropy(inputs[0], layer, labels, smoothing, scale=1 / 11)
+    assert "_CrossEntropy" in ours.grad_fn.name()
     theirs = F.cross_entropy(logits, labels, label_smoothing=smoothing)
     assert len(list(loss.row_chunks(11, 4100))) == 3
     assert_close(ours, theirs)
@@ -55,7 +57,7 @@ def test_chunked_cross_entropy_equals_torchs(smoothing, monkeypatch):
 
 
 def test_uniform_predictions_cost_the_same_whatever_the_smoothing():
-    total, _ = loss.cross_entropy(torch.zeros(1, 3), torch.ones(7, 3), torch.tensor([2]), 0.3)
+    total, _ = loss.cross_entropy(torch.zeros(1, 3), Linear(3, 7, False), torch.tensor([2]), 0.3)
     assert total.item() == pytest.approx(math.log(7))
 
 
@@ -208,7 +210,7 @@ def test_each_input_is_the_guess_of_the_slot_before():
 def test_mixed_guesses_and_a_coin_for_each_token(top_k):
     module, hidden = small(), torch.randn(2000, 10)
     first_pass = StackOutput(hidden, Layout(torch.ones(1000, 2)))
-    mixer = sampling(k=1.0, top_k=top_k).mixer(module, first_pass, 0.75, PLAIN)
+    mixer = sampling(k=1.0, top_k=top_k).mixer(module, first_pass, 0.75)
     mixed = mixer(torch.zeros(2000, 10))
     swapped = mixed[1::2].any(1)
     assert not mixed[0::2].any()

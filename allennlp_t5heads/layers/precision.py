@@ -1,0 +1,53 @@
+"""The precisions that a model runs in. bfloat16 is `torch.autocast`, so any module follows it."""
+
+import logging
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Any, ContextManager
+
+import torch
+
+from allennlp_t5heads.compat import int8_kernels, kernels
+from allennlp_t5heads.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+PRECISIONS = ("float32", "bfloat16", "int8")
+
+
+def check_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise InputError(
+            f"precision is {precision!r}, but must be one of {', '.join(PRECISIONS)}. "
+            "There is no float16, because T5's activations overflow it."
+        )
+
+
+def has_int8(device: torch.device) -> bool:
+    return device.type == "cpu" and int8_kernels.integer_kernel() is not None
+
+
+@lru_cache(maxsize=None)
+def warn_once_if_slow(precision: str, device: torch.device) -> None:
+    if precision == "bfloat16" and not kernels.has_native_bfloat16(device):
+        logger.warning(
+            "This processor has no bfloat16 instructions that torch can use, so bfloat16 will be "
+            'about three times slower than float32. Set precision to "float32".'
+        )
+    if precision == "int8" and not has_int8(device):
+        logger.warning("This torch has no int8 kernel for this device, so float32 is used.")
+
+
+def multiplying_in(precision: str, device: torch.device) -> ContextManager[Any]:
+    """The context for a pass over whole texts. int8 is for the search alone."""
+    if precision != "bfloat16":
+        return nullcontext()
+    warn_once_if_slow(precision, device)
+    # No cache: a weight first cast without gradients would go on without them.
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+
+def without_autocast(device: torch.device) -> ContextManager[Any]:
+    if kernels.autocast_dtype(device) is None:
+        return nullcontext()
+    return torch.autocast(device.type, enabled=False)

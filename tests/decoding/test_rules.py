@@ -1,0 +1,116 @@
+"""Bans, choices, prefixes and labels, against brute force."""
+
+import pytest
+import torch
+
+from allennlp_t5heads import T5HeadsPredictor
+from allennlp_t5heads.decoding import labels
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.batches import Tokens
+from support.searches import best_tokens, next_log_probs
+from support.texts import SENTENCES
+
+pytestmark = pytest.mark.classic
+
+TEXTS = SENTENCES[:6]
+CHOICES = ["Das Haus", "Das Haus ist klein.", "Das Wasser", "Ein Hund", "Vielen  Dank!"]
+SEARCHES = [{"beam_size": 1}, {"beam_size": 3}, {"temperature": 1.5, "seed": 0}]
+
+
+def greedy_without(predictor, text, banned, steps):
+    """At each step, the likeliest token after which the decoded text holds no banned phrase."""
+    source, tokens = Tokens.padded(predictor.reader.encode_sources([text]), "cpu"), []
+    while len(tokens) < steps and 1 not in tokens:
+        log_probs = next_log_probs(predictor, *source, torch.tensor([[0, *tokens]]))[0]
+        for token in log_probs.argsort(descending=True).tolist():
+            (written,) = predictor.model.texts([[*tokens, token]])
+            if not any(phrase in written for phrase in banned):
+                tokens.append(token)
+                break
+    return tokens
+
+
+@pytest.mark.parametrize("family", ["t5_v1_1", "byt5"])
+def test_a_ban_holds_however_its_text_is_split(make_checkpoint, family):
+    predictor = T5HeadsPredictor.load(make_checkpoint(family))
+    free = [text.replace("\ufffd", " ").strip() for text in predictor.generate(TEXTS, 1, 12)]
+    # Cuts that ignore the tokens' edges, from texts that the model wants to write.
+    banned = [cut for text in free for cut in (text[1:4].strip(), text[5:11].strip()) if cut]
+    assert len(banned) > 3
+    found = predictor.search(TEXTS, beam_size=1, max_steps=12, banned=banned)
+    assert best_tokens(found) == [greedy_without(predictor, text, banned, 12) for text in TEXTS]
+    for search in SEARCHES:
+        texts = predictor.generate(TEXTS, max_steps=12, banned=banned, **search)
+        assert not any(phrase in text for phrase in banned for text in texts)
+
+
+def test_a_wide_beam_ranks_all_choices_as_their_scores_do(predictor):
+    found = predictor.search(TEXTS, choices=CHOICES, beam_size=8, n_best=8, length_penalty=0)
+    for text, outputs in zip(TEXTS, found):
+        scores = dict(zip(CHOICES, predictor.score([text] * 5, CHOICES)))
+        assert [output.text for output in outputs] == sorted(scores, key=scores.get, reverse=True)
+        assert {out.text: out.log_prob for out in outputs} == pytest.approx(scores, abs=1e-3)
+
+
+@pytest.mark.parametrize("search", SEARCHES, ids=str)
+def test_choices_combine_with_bans_and_prefixes(predictor, search):
+    assert set(predictor.generate(TEXTS, choices=CHOICES, **search)) <= set(CHOICES)
+    narrowed = predictor.generate(
+        TEXTS[:2], choices=CHOICES, banned=["Haus"], target_prefixes=["Das", "V"], **search
+    )
+    assert narrowed == ["Das Wasser", "Vielen  Dank!"]
+
+
+@pytest.mark.parametrize("search", SEARCHES, ids=str)
+def test_each_output_begins_with_its_own_prefix(predictor, search):
+    prefixes = ["Das Haus ", "", "Ein Hu", "Das ", "", "Vielen"]
+    options = {"max_steps": 14, "batch_size": 4, **search}
+    texts = predictor.generate(TEXTS, target_prefixes=prefixes, **options)
+    assert all(map(str.startswith, texts, prefixes))
+    assert texts[1::3] == predictor.generate(TEXTS, **options)[1::3]
+
+
+def test_after_its_prefix_an_output_goes_on_as_the_model_would(predictor):
+    free = best_tokens(predictor.search(TEXTS[:1], beam_size=1, max_steps=9, target_prefixes="Das"))
+    source = Tokens.padded(predictor.reader.encode_sources(TEXTS[:1]), "cpu")
+    tokens = predictor.model.tokenizer.encode(["Das"])[0][:-1]
+    while len(tokens) < len(free[0]):
+        tokens.append(
+            int(next_log_probs(predictor, *source, torch.tensor([[0, *tokens]])).argmax())
+        )
+    assert free == [tokens]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"choices": ["Das Haus"], "banned": ["Haus"]}, "None of the choices.*banned"),
+        ({"choices": CHOICES, "max_steps": 1}, "None of the choices.*max_steps"),
+        ({"choices": ["🦙", "🐪"]}, "cannot tell '🦙' from '🐪'"),
+        ({"target_prefixes": ["Das Haus"], "banned": ["Haus"]}, "'Das Haus' holds.*banned"),
+        (
+            {"target_prefixes": ["Das Haus ist"], "max_steps": 1},
+            "max_steps and extra_steps allow 1",
+        ),
+        ({"target_prefixes": ["🦙"]}, "the tokenizer lacks"),
+    ],
+)
+def test_options_that_leave_no_output_are_named(predictor, options, message):
+    with pytest.raises(InputError, match=message):
+        predictor.search(["a"], **options)
+
+
+@pytest.mark.parametrize("tree_labels", [2, 64])
+@pytest.mark.parametrize("family", ["t5", "umt5"])
+def test_classify_is_the_softmax_of_scores_and_encodes_once(
+    make_checkpoint, family, tree_labels, monkeypatch
+):
+    monkeypatch.setattr(labels, "_TREE_LABELS", tree_labels)
+    predictor, encoded = T5HeadsPredictor.load(make_checkpoint(family)), []
+    expected = torch.tensor([predictor.score([text] * 5, CHOICES) for text in TEXTS]).softmax(1)
+    predictor.model.t5.encoder.register_forward_pre_hook(lambda _, rows: encoded.append(rows[0]))
+    found = predictor.classify(TEXTS, CHOICES, batch_size=4)
+    assert sum(map(len, encoded)) == sum(map(len, predictor.reader.encode_sources(TEXTS)))
+    assert all(list(row) == CHOICES for row in found)
+    ours = torch.tensor([list(row.values()) for row in found])
+    torch.testing.assert_close(ours.log(), expected.log(), atol=1e-3, rtol=1e-4)
