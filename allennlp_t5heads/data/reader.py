@@ -11,6 +11,7 @@ from allennlp.data import DatasetReader, Instance
 
 from allennlp_t5heads.checkpoints import tokenizer_and_prefix
 from allennlp_t5heads.data import mixing
+from allennlp_t5heads.data.encoding import SideEncoder
 from allennlp_t5heads.data.lines import DEFAULT_ENCODING
 from allennlp_t5heads.data.pairs import Pair, in_chunks
 from allennlp_t5heads.data.part import Part
@@ -92,6 +93,16 @@ class T5HeadsReader(DatasetReader):
     @source_prefix.setter
     def source_prefix(self, text: str) -> None:
         self._parts = {**self._parts, None: replace(self._parts[None], prefix=text)}
+
+    @property
+    def source_max_tokens(self) -> Optional[int]:
+        return self._parts[None].sources.max_tokens
+
+    @source_max_tokens.setter
+    def source_max_tokens(self, limit: Optional[int]) -> None:
+        """Sets it for every part."""
+        sources = SideEncoder("source", self.tokenizer, limit, self._parts[None].sources.model_name)
+        self._parts = {name: replace(part, sources=sources) for name, part in self._parts.items()}
 
     @property
     def labels(self) -> Optional[List[str]]:

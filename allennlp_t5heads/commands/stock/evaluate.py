@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
         if is_ours:
             if len(inputs) > 1:
                 print(f"{data_path}:")
-            _print_scores(metrics, model._text_metrics.signatures if model._text_metrics else {})
+            _print_scores(metrics, model.text_metrics.signatures if model.text_metrics else {})
 
 
 @contextmanager
