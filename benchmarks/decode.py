@@ -1,11 +1,12 @@
 """Time decoding by us, transformers and CTranslate2, with memory and quality beside it.
 
 Each runs in its own process, and they take turns. All get the same texts, sorted by length, the
-same threads and the same batch limit. A time is the best round, from text to text, after warm-up.
+same threads, batch limit and rounds. A time is the best round, from text to text, after warm-up.
 """
 
 import argparse
 import json
+import logging
 import os
 import sys
 import time
@@ -19,12 +20,12 @@ from harness import (
     in_own_process,
     lines,
     markdown_table,
+    news_sample,
     peak_megabytes,
     random_mt5,
 )
 
 MAX_SOURCE_TOKENS = 512
-PATIENCE_SECONDS = 50  # A contender that has taken this long runs no further round.
 
 
 class Workload(NamedTuple):
@@ -67,6 +68,7 @@ class Ours(System):
     def import_libraries(self) -> None:
         from allennlp_t5heads import T5HeadsPredictor
 
+        logging.disable(logging.WARNING)  # of outputs that reach the limit
         self.predictor_class = T5HeadsPredictor
 
     def load(self, precision: str, work: Path) -> None:
@@ -75,7 +77,7 @@ class Ours(System):
 
     def generate(self, texts: List[str]) -> List[str]:
         job = self.workload
-        return self.predictor.generate_quietly(texts, job.beam_size, job.max_steps, job.batch_size)
+        return self.predictor.generate(texts, job.beam_size, job.max_steps, job.batch_size)
 
 
 class Peer(System):
@@ -156,14 +158,14 @@ def build_workload(name: str, data: Path, work: Path) -> Workload:
         sources = ["summarize: " + " ".join(paper["source"]) for paper in papers]
         targets = [paper["target"] for paper in papers]
         return Workload(FLAN, sources, targets, max_steps=64, precisions=("float32",))
-    english, german = (lines(data / "wmt" / f"newstest2013.{side}", 256) for side in ("en", "de"))
+    english, german = (news_sample(data, side) for side in ("en", "de"))
     if name == "mt5":
         fixed = {"max_steps": 32, "min_steps": 32, "precisions": ("float32",)}
         return Workload(random_mt5(work), english[:64], None, **fixed)  # type: ignore[arg-type]
     sources = ["translate English to German: " + line for line in english]
     references = [[line] for line in german]
     if name == "single":
-        return Workload(FLAN, sources[:8], references[:8], batch_size=1, precisions=("float32",))
+        return Workload(FLAN, sources[:16], references[:16], batch_size=1, precisions=("float32",))
     return Workload(FLAN, sources, references, beam_size=4 if name == "beam" else 1)
 
 
@@ -186,10 +188,9 @@ def measure(name: str, args: argparse.Namespace) -> List[Dict[str, Any]]:
     texts = {}
     for _ in range(args.rounds):
         for key, contender in contenders.items():
-            if sum(times[key]) < PATIENCE_SECONDS:
-                seconds, texts[key] = contender.call("timed", None)
-                times[key].append(seconds)
-                print(name, *key, f"{seconds:.1f} s", file=sys.stderr, flush=True)
+            seconds, texts[key] = contender.call("timed", None)
+            times[key].append(seconds)
+            print(name, *key, f"{seconds:.1f} s", file=sys.stderr, flush=True)
 
     rows = []
     for (label, precision), contender in contenders.items():
@@ -204,6 +205,7 @@ def measure(name: str, args: argparse.Namespace) -> List[Dict[str, Any]]:
                 "System": f"{label} {precision}",
                 "Seconds": f"{best:.1f}",
                 "× transformers": f"{min(times['transformers', 'float32']) / best:.1f}",
+                "× CTranslate2": f"{min(times['CTranslate2', precision]) / best:.2f}",
                 "Peak MB": f"{peak:.0f}",
                 "Above imports": f"{added:.0f}",
                 "chrF": _chrf(outputs, workload.references),
@@ -229,7 +231,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds wmt/ and scitldr/")
     parser.add_argument("--work", type=Path, default=Path("runs/bench"), help="for model files")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(args.threads)

@@ -94,6 +94,11 @@ def lines(path: Path, count: int) -> List[str]:
     return path.read_text(encoding="utf-8").split("\n")[:count]
 
 
+def news_sample(data: Path, language: str) -> List[str]:
+    """128 lines from all over newstest2013, as speeds differ from one article to the next."""
+    return lines(data / "wmt" / f"newstest2013.{language}", 3000)[::23][:128]
+
+
 def describe_machine(*packages: str) -> str:
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = ", ".join(f"{package} {version(package)}" for package in packages)

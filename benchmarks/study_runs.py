@@ -55,7 +55,7 @@ def weight_run(weight: float, seed: int) -> str:
 
 WEIGHT_RUNS = {
     weight_run(weight, seed): {
-        "trainer.num_epochs": 4,
+        "trainer.num_epochs": 3,
         **dict.fromkeys(["random_seed", "numpy_seed", "pytorch_seed"], seed),
         **({"model.disagreement": {"terms": ["output"], "weight": weight}} if weight else {}),
     }

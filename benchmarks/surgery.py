@@ -19,9 +19,9 @@ from harness import FLAN, describe_machine, lines, markdown_table
 
 T5 = "google-t5/t5-small"
 PREFIX = "translate English to German: "
-TRAINING_LINES, TEST_LINES = slice(0, 2000), slice(2000, 3000, 2)  # from different articles
+TRAINING_LINES, TEST_LINES = slice(0, 2000, 2), slice(2000, 3000, 2)  # from different articles
 TIMED_LINES = slice(0, None, 8)  # of the test lines
-TIMED_ROUNDS = 2
+TIMED_ROUNDS = 3
 CONFIG = Path(__file__).parents[1] / "training_configs" / "t5heads.libsonnet"
 
 
@@ -98,7 +98,7 @@ class Experiment:
             config.write_text(
                 f"(import {str(CONFIG)!r})({model!r}, {PREFIX!r}, epochs=1, rate=5e-4, device=-1, "
                 f"metrics=[], train={data!r}, dev=null) + {{\n"
-                "  model+: { precision: 'bfloat16', module: { dropout: 0 } },\n"
+                "  model+: { module: { dropout: 0 } },\n"
                 "  trainer+: { checkpointer: { type: 't5heads', keep_most_recent_by_count: 0 } },\n"
                 "}\n",
                 encoding="utf-8",

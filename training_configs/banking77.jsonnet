@@ -1,5 +1,5 @@
 // Fine-tune Flan-T5-small to tell which of 77 intents a bank's customer has.
-//   TRAIN=banking77/train.csv DEV=banking77/dev.csv \
+//   TRAIN=banking77/train.csv DEV=banking77/test.csv \
 //     allennlp train training_configs/banking77.jsonnet -s run
 local config = import 't5heads.libsonnet';
 

@@ -31,7 +31,7 @@ config(
 ) + {
   model+: {
     label_smoothing: 0.1,
-    beam_search+: { final_sequence_scorer: { type: 'gnmt', alpha: 0.6 } },
+    beam_search+: { extra_steps: 50, final_sequence_scorer: { type: 'gnmt', alpha: 0.6 } },
   },
   data_loader+: { batches_per_epoch: 1000 * $.trainer.num_gradient_accumulation_steps },
   trainer+: {

@@ -22,5 +22,5 @@ config(
     },
     mixing_temperature: 3,  // raises Tatoeba's share of the pairs from 6% to 29%
   },
-  data_loader+: { batches_per_epoch: 200 },  // about an eighth of the mixture; null takes it all
+  data_loader+: { batches_per_epoch: 150 },  // a few minutes on a CPU; null takes it all
 }

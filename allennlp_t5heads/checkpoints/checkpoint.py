@@ -33,9 +33,6 @@ class Checkpoint:
     def __str__(self) -> str:
         return self.name
 
-    def __str__(self) -> str:
-        return self.name
-
     @property
     def prefix(self) -> str:
         """The text that its reader puts before each source."""

@@ -101,8 +101,8 @@ def path_for(
                 path.texts[tuple(tokens)] = text
         if not path.texts:
             raise InputError(
-                f"None of the choices is allowed by {steering_options(options, bool(prefix))}, within "
-                f"{limit} steps. Loosen one of them, or raise max_steps."
+                f"None of the choices is allowed by {steering_options(options, bool(prefix))}, "
+                f"within {limit} steps. Loosen one of them, or raise max_steps."
             )
         return path
     tokens = tokenizer.encode([prefix])[0][:-1]

@@ -7,7 +7,18 @@ import logging
 import math
 import os
 import random
-from typing import Any, Dict, Iterable, Iterator, List, Mapping, NamedTuple, Optional, Tuple, TypeVar
+from typing import (
+    Any,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Tuple,
+    TypeVar,
+)
 
 import torch
 from allennlp.common import Params
@@ -20,6 +31,10 @@ from allennlp_t5heads.attention.site import Probe
 from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.data.pairs import Pair
 from allennlp_t5heads.data.reader import T5HeadsReader
+from allennlp_t5heads.decoding.decoder import PreparedDecoder
+from allennlp_t5heads.decoding.jobs import Request
+from allennlp_t5heads.decoding.options import SearchOptions
+from allennlp_t5heads.decoding.search import Search
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import Tokens, by_length
 from allennlp_t5heads.layers.layout import Layout
@@ -52,7 +67,7 @@ class Batch(NamedTuple):
         """The negative log-probability of the targets, summed."""
         decoded = self.decode(module)
         labels = decoded.layout.pack(self.target.ids)
-        return cross_entropy(module.scale_output(decoded.hidden), module.lm_head.weight, labels)[0]
+        return cross_entropy(module.scale_output(decoded.hidden), module.lm_head, labels)[0]
 
     def query_layout(self, site: str) -> Layout:
         return Layout(self.source.mask if site == "encoder" else self.target.mask)
@@ -163,7 +178,13 @@ class Examples:
         return examples
 
     def _outputs(self, checkpoint: Checkpoint, sources: List[Ids]) -> List[Ids]:
-        raise NotImplementedError
+        decoder = PreparedDecoder(self.load(checkpoint))
+        limit = decoder.parts.decoder.positions.limit or SearchOptions.max_steps
+        options = SearchOptions(beam_size=1, max_steps=min(limit, SearchOptions.max_steps))
+        requests = [Request(source) for source in sources]
+        search = Search(decoder, requests, options, checkpoint.tokenizer, scored=False)
+        with tqdm(desc="Writing targets", total=len(sources), leave=False, unit=" lines") as bar:
+            return [outputs[0].tokens for outputs in search.run(bar.update)]
 
 
 def reader_keys_of(checkpoint: Checkpoint) -> Dict[str, Any]:

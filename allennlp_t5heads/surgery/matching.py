@@ -27,7 +27,7 @@ _LEAST_WEIGHT = 1e-30
 def match_weights(
     checkpoint: Checkpoint, examples: Examples, starts: Dict[Place, Tensor], size: int
 ) -> Dict[Place, Tensor]:
-    """Maps [2, H, size, dk] for queries and keys, from the first rows of `starts` [2, H, dk, dk]."""
+    """Query and key maps [2, H, size, dk], from the first rows of `starts` [2, H, dk, dk]."""
     module = examples.load(checkpoint)
     attentions = attentions_of(module)
     fits = {

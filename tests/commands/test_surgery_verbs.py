@@ -106,7 +106,10 @@ def test_a_pruned_model_trains_recovers_and_averages(pruning, pairs_file, tmp_pa
     assert_same_weights(killed / "model_state_e2_b0.th", run / "model_state_e2_b0.th")
 
     verb("average", run, tmp_path / "mean.tar.gz", "--last", 2)
-    mean, name = read_checkpoint(tmp_path / "mean.tar.gz"), "decoder.blocks.1.layer.0.self_attention"
+    mean, name = (
+        read_checkpoint(tmp_path / "mean.tar.gz"),
+        "decoder.blocks.1.layer.0.self_attention",
+    )
     epochs = [load_tensors(run / f"model_state_e{n}_b0.th")[f"t5.{name}.key.weight"] for n in "12"]
     assert mean.geometry.kept_heads == KEPT and epochs[0].shape == (8, 32)
     torch.testing.assert_close(mean.weights[f"{name}.key.weight"], sum(epochs) / 2)
@@ -155,7 +158,9 @@ def test_operations_chain_with_each_other_and_with_trim(pruning, pairs_file, tmp
         ("rank {model} {data} --plot {new}", "must end in"),
     ],
 )
-def test_a_mistake_is_one_message_and_writes_nothing(command, message, pruning, pairs_file, tmp_path):
+def test_a_mistake_is_one_message_and_writes_nothing(
+    command, message, pruning, pairs_file, tmp_path
+):
     paths = {"model": pruning[0], "data": pairs_file, "new": tmp_path / "new.tar.gz"}
     result = run_allennlp("t5heads", *(word.format(**paths) for word in command.split()))
     assert result.returncode != 0 and message in result.stderr
