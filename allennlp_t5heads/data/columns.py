@@ -18,7 +18,7 @@ _USUAL_NAME = re.compile(
     r"|ja|ko|ar|ro|cs|pl|tr|fi|sv|eng|deu|fra|spa)s?([ _-]?\d|[ _-]text|[_-]\w+)?",
     re.IGNORECASE,
 )
-_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?[.)]?")
 _SET_FIELDS = (
     "Set the reader's `source_field` and `target_field` to column names or numbers from 0."
 )
@@ -66,9 +66,7 @@ def find_columns(
     if len(sources) == 1 and names and width - first == 2:
         return _two_columns(table, rows, first, needs_targets)
     if len(sources) == 1 and width - first <= 1 and not needs_targets:
-        header = rows[0] if _has_usual_names(rows[0].cells[first : first + 1]) else None
-        doubt = _taken_for_header(table, header) if header else ""
-        return Columns([first, first + 1], 1 if table.is_csv else first + 2, header, doubt)
+        return _one_column(table, rows[0], first)
     raise _not_found(table, fields, rows[0], width - first)
 
 
@@ -99,6 +97,20 @@ def _named_columns(
     return Columns(indices, header.width, header, _taken_for_header(table, header) * doubtful)
 
 
+def _one_column(table: Table, top: Row, first: int) -> Columns:
+    """Sources alone, though a row of a TSV file may still bring a target."""
+    columns = Columns([first, first + 1], 1 if table.is_csv else first + 2)
+    if _has_usual_names(top.cells[first : first + 1]):
+        return columns._replace(header=top, doubt=_taken_for_header(table, top))
+    if not table.is_csv and all(map(_is_name, re.split("[,;]", "".join(top.cells)))):
+        doubt = (
+            f"{_shown(table, top)} looks like a header, but is read as one source. Name the file "
+            ".csv if commas or semicolons divide its columns, and set the reader's `source_field`."
+        )
+        return columns._replace(doubt=doubt)
+    return columns
+
+
 def _two_columns(table: Table, rows: List[Row], first: int, needs_targets: bool) -> Columns:
     """Source and target, unless the first row is a header with other names than the reader's."""
     columns = Columns([first, first + 1], first + 2)
@@ -118,9 +130,10 @@ def _two_columns(table: Table, rows: List[Row], first: int, needs_targets: bool)
         return columns._replace(header=top, doubt=_taken_for_header(table, top))
     doubt = ""
     is_label = all(re.fullmatch(r"[\w-]*", name) for name in names)
+    over_sentences = bool(sources) and median(source.count(" ") for source in sources) >= 2
     if numbered:
         doubt = f"The sources are all numbers, as ids would be. {_SET_FIELDS}"
-    elif is_label and sources and median(source.count(" ") for source in sources) >= 2:
+    elif is_label and (over_sentences or _is_name(names[0]) or _ID_NAME.fullmatch(names[1])):
         doubt = f"{_shown(table, top)} looks like a header, but is read as data. {_SET_FIELDS}"
     elif table.is_csv and not needs_targets and table.delimiter_is_punctuation:
         doubt = (
@@ -132,6 +145,10 @@ def _two_columns(table: Table, rows: List[Row], first: int, needs_targets: bool)
 
 def _has_usual_names(cells: Sequence[str]) -> bool:
     return all(map(_USUAL_NAME.fullmatch, cells))
+
+
+def _is_name(cell: str) -> bool:
+    return bool(_USUAL_NAME.fullmatch(cell) or _ID_NAME.fullmatch(cell))
 
 
 def _shown(table: Table, row: Row, length: int = 120) -> str:

@@ -30,6 +30,7 @@ _EMPTY_SOURCE = (
     "The source's cell is empty, and another is not. Remove a leading tab, or name the sources' "
     "column in the reader's `source_field`."
 )
+_EMPTY_FIELD = "A field of the `source_template` is empty, so the source has a gap there."
 
 
 class Pair(NamedTuple):
@@ -90,6 +91,8 @@ class PairFormat:
                 has_source = bool(pair.source.strip())
                 if self.prediction or (has_source and (pair.references or not self.needs_targets)):
                     kept += 1
+                    if not all(value.strip() for value in pair.segments[1::2]):
+                        findings.doubts[_EMPTY_FIELD].add(pair.path, pair.line)
                     yield pair
                 elif has_source or pair.references:
                     reason = "an empty target" if has_source else "an empty source"
@@ -175,15 +178,23 @@ class PairFormat:
             present = list(filter(os.path.isfile, files))
             return self._parallel_rows(files if self.needs_targets else present)
         if kind in RECORD_EXTENSIONS:
-            return (
-                Pair("", [], line, path) if record is None else self.from_record(record, path, line)
-                for line, record in read_records(path, self.encoding)
-            )
+            return self._record_rows(path, findings)
         has_columns = self.needs_targets or kind in TABLE_EXTENSIONS
         if has_columns or (self.prediction and is_table(path, self.encoding)):
             return self._table_rows(path, findings)
         findings.layout = findings.layout or "Read as plain text, one source a line."
         return self._parallel_rows(files)
+
+    def _record_rows(self, path: str, findings: Findings) -> Iterator[Pair]:
+        for line, record in read_records(path, self.encoding):
+            if record is None:
+                yield Pair("", [], line, path)
+                continue
+            yield self.from_record(record, path, line)
+            for name in self.target_fields[1:] if self.needs_targets else ():
+                if texts_at(record, name, _place(path, line)) is None:
+                    doubt = f'No "{name}" of `target_field` is there, so a reference is missing.'
+                    findings.doubts[doubt].add(path, line)
 
     def _parallel_rows(self, files: List[str]) -> Iterator[Pair]:
         streams = [read_lines(name, self.encoding) for name in files]

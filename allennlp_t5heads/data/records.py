@@ -127,7 +127,7 @@ def _paths(record: dict) -> Iterator[str]:
 
 
 def _as_text(value: Any, name: str, place: str) -> str:
-    if isinstance(value, (dict, list, bytes)):
+    if isinstance(value, (dict, list, tuple, bytes)):
         raise InputError(
             f'{place}: "{name}" holds {excerpt(str(value))}, which is not text. '
             f'Give the reader a path to the text, such as "{name}.KEY".'
@@ -239,6 +239,15 @@ def _parquet_rows(path: PathLike) -> Records:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
             # No threads, since a forked loader worker does not inherit them.
             batches = file.iter_batches(batch_size=256, use_threads=False)
-            yield from enumerate(chain.from_iterable(b.to_pylist() for b in batches), start=1)
+            yield from enumerate(chain.from_iterable(map(_rows_of, batches)), start=1)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from None
+
+
+def _rows_of(batch: Any) -> List[dict]:
+    # Widened by way of its text, a float32 of 3.8 does not become 3.799999952316284.
+    columns = [
+        (column.cast("string").cast("double") if column.type == "float" else column).to_pylist()
+        for column in batch.columns
+    ]
+    return [dict(zip(batch.schema.names, row)) for row in zip(*columns)]

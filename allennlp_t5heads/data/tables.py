@@ -13,6 +13,7 @@ from allennlp_t5heads.files import PathLike
 TABLE_EXTENSIONS = (".tsv", ".tab", ".csv")
 HEADER_ROWS = 10
 _SAMPLE_LINES = 100
+_EXCEL_HINT = re.compile("sep=[,;\t]+$")  # a first line that names the delimiter
 _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
@@ -56,10 +57,12 @@ class Table:
         csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
         self.delimiter = _choose_delimiter(sample, names) if self.is_csv else "\t"
         # Prose has a space after each comma, and a CSV writer does not.
-        self.delimiter_is_punctuation = any(f"{self.delimiter} " in line for line in sample) and (
-            not any(re.search(f"{self.delimiter}\\S", line) for line in sample)
-        )
+        split = [line for line in sample if self.delimiter in line]
+        spaced = sum(not re.search(f"{self.delimiter}(?! )", line) for line in split)
+        self.delimiter_is_punctuation = 2 * spaced > len(split)
         rows = self._split(chain(sample, lines))
+        if self.is_csv and sample and _EXCEL_HINT.match(sample[0]):
+            next(rows)
         self.opening = list(islice(rows, _SAMPLE_LINES))
         self.rows = chain(self.opening, rows)
 

@@ -52,6 +52,7 @@ SAME_PAIRS = {
     "comma.csv": '"Red, not blue", "Rot; nicht blau"\nGreen, 緑\n',
     "semicolon.csv": 'Red, not blue;"Rot; nicht blau"\nGreen;緑\n',
     "excel.csv": 'sep=;\nsource;target\nRed, not blue;"Rot; nicht blau"\nGreen;緑\n;\n',
+    "excel_no_header.csv": 'sep=;\nRed, not blue;"Rot; nicht blau"\nGreen;緑\n',
     "tabs.csv": TSV,
     "lines.jsonl": "\n" + JSONL + "\n",
     "lines.json": JSONL.rstrip(),
@@ -110,6 +111,11 @@ AMBIGUOUS_TABLES = {
     "ids.csv": ("id,text\n7,house\n8,tree\n", ["house", "tree"], "headed 'text'"),
     "pandas.csv": (",Satz\n0,house\n1,tree\n", ["house", "tree"], "headed 'Satz'"),
     "numbered.tsv": ("1\thouse\n2\ttree\n", ["1", "2"], "all numbers"),
+    "listed.txt": ("1.\thouse\n2.\ttree\n", ["1.", "2."], "all numbers"),
+    "named_ids.csv": ("id,tweet\nq1,house\n", ["id", "q1"], "looks like a header"),
+    "ids_last.csv": ("Satz,id\nhouse,1\n", ["Satz", "house"], "looks like a header"),
+    "one_known.tsv": ("zh\tvi\n你好\tXin chào\n", ["zh", "你好"], "looks like a header"),
+    "commas.tsv": ("source,target\na,b\n", ["source,target", "a,b"], "Name the file .csv"),
     "languages.csv": ("en,de\nhouse,Haus\n", ["house"], "taken for a header"),
     "one_name.csv": ("text\nhouse\n", ["house"], "taken for a header"),
     "odd_names.tsv": (
@@ -118,6 +124,8 @@ AMBIGUOUS_TABLES = {
         "looks like a header",
     ),
     "commas.csv": ("Hello, Tom.\nBye, Ann.\n", ["Hello", "Bye"], "name the file .txt"),
+    "sum.csv": ("Hi, Al.\nNo, Ann.\nPay 1,000.\n", ["Hi", "No", "Pay 1"], "name the file .txt"),
+    "quoted_commas.csv": ('"Yes, Al.",Ja\n"No, Al.",Nein\n', ["Yes, Al.", "No, Al."], None),
     "indented.txt": ("\thouse\n\ttree\nbush\n", ["\thouse", "\ttree", "bush"], None),
     "indented.tsv": ("\thouse\n\ttree\n", ["house", "tree"], None),
     "partly_indented.tsv": ("\tred house\ntree\nbush\n", ["", "tree", "bush"], "leading tab"),
@@ -156,6 +164,22 @@ def test_incomplete_rows_are_skipped_and_noted(write):
         "an empty source": [3],
         "the header again": [6],
     }
+
+
+def test_an_empty_field_of_a_template_is_noted(write):
+    path, findings = write("a.csv", "q,c,target\na,b,x\na,,y\n"), Findings()
+    assert read(path, findings, template=Template("{q}|{c}")) == [("a|b", ["x"]), ("a|", ["y"])]
+    ((warning, lines),) = lines_by_message(findings.doubts).items()
+    assert "`source_template`" in warning and lines == [3]
+
+
+def test_a_further_target_field_that_a_record_lacks_is_noted(write):
+    text = '{"source": "a", "r0": "b", "r1": null}\n{"source": "c", "r0": "d", "r_1": "e"}'
+    findings = Findings()
+    pairs = read(write("a.jsonl", text), findings, target_fields=["r0", "r1"])
+    assert pairs == [("a", ["b"]), ("c", ["d"])]
+    ((warning, lines),) = lines_by_message(findings.doubts).items()
+    assert '"r1"' in warning and lines == [2]
 
 
 def test_json_values(write):
@@ -236,6 +260,18 @@ def test_parquet_as_the_hub_writes_it(tmp_path):
     pair = next(PairFormat("q", needs_targets=False, prediction=True).read(str(path)))
     assert pair.carried == {"answers": answers, "label": 1, "day": "2020-01-02"}
     assert "b" in read_texts(path)
+
+
+@pytest.mark.classic
+def test_parquet_numbers_keep_their_digits_and_a_map_is_not_text(tmp_path):
+    scores = pyarrow.array([3.8, 5, float("nan"), None], "float32")
+    maps = pyarrow.array([[("en", "a")]] * 4, pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    path = tmp_path / "a.parquet"
+    table = pyarrow.table({"source": list("abcd"), "target": scores, "map": maps})
+    pyarrow.parquet.write_table(table, path)
+    assert read(path) == [("a", ["3.8"]), ("b", ["5.0"])]
+    with pytest.raises(InputError, match='"map" holds .* not text'):
+        read(path, source_field="map")
 
 
 BAD_FILES = {
