@@ -16,9 +16,22 @@ from tqdm import tqdm
 from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.commands.stock.shared import files_read, open_model, output_file
 from allennlp_t5heads.data.lines import read_lines
+from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.model import T5HeadsModel
 from allennlp_t5heads.predictor import T5HeadsPredictor
+
+# Lines are sorted by length within a window of this many batches.
+_WINDOW_BATCHES = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    action = parser._option_string_actions["--batch-size"]
+    action.default = None
+    action.help = (
+        f"inputs at a time (default = {SearchOptions.batch_size} for the t5heads predictor, or "
+        "its model's beam_search.batch_size; 1 for other predictors)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -36,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         predictor,
         args.input_file,
         output_file=None,
-        batch_size=args.batch_size,
+        batch_size=_inputs_per_call(args, predictor),
         print_to_console=not args.silent,
         has_dataset_reader=args.use_dataset_reader,
         multitask_head=args.multitask_head,
@@ -49,6 +62,18 @@ def run(args: argparse.Namespace) -> None:
         if args.silent and isinstance(archive.model, T5HeadsModel):
             manager.bar = stack.enter_context(tqdm(unit=" lines", leave=False, disable=None))
         manager.run()
+
+
+def _inputs_per_call(args: argparse.Namespace, predictor: Predictor) -> int:
+    """Our own predictor gets many batches at once, and its search is told the size of one."""
+    model = predictor._model
+    # A subclass may treat what it is handed as one batch, or know only single inputs.
+    is_ours = type(predictor) is T5HeadsPredictor and type(model).forward is T5HeadsModel.forward
+    if not is_ours or (args.input_file == "-" and sys.stdin.isatty()):
+        return args.batch_size or 1
+    settings = model.search_settings
+    settings.batch_size = args.batch_size or settings.batch_size or SearchOptions.batch_size
+    return 1 if settings.batch_size == 1 else _WINDOW_BATCHES * settings.batch_size
 
 
 class _Manager(predict._PredictManager):

@@ -1,0 +1,161 @@
+"""Stock `allennlp predict` with our predictor: its batches, and what a line may ask for."""
+
+import io
+import json
+import sys
+
+import pytest
+import torch
+from allennlp.predictors import Predictor
+
+from allennlp_t5heads import T5HeadsModel, T5HeadsPredictor
+from allennlp_t5heads.decoding.decoder import PreparedDecoder
+from support.texts import SENTENCES
+
+pytestmark = pytest.mark.classic
+
+SOURCES = [*SENTENCES, *SENTENCES[:8]]
+LINES = "".join(json.dumps({"source": source}) + "\n" for source in SOURCES)
+
+
+@Predictor.register("test-subclass")
+class Subclass(T5HeadsPredictor):
+    pass
+
+
+@pytest.fixture(scope="module")
+def predictor(tiny_archive):
+    return T5HeadsPredictor.load(tiny_archive)
+
+
+@pytest.fixture
+def predict(run_allennlp, tiny_archive, tmp_path):
+    """`predict(records, *flags)` gives the output's records. `records` may be a file's text."""
+
+    def run(records, *flags, name="in.jsonl", overrides=None):
+        inputs, output = tmp_path / name, tmp_path / "out.jsonl"
+        text = records if isinstance(records, str) else "\n".join(map(json.dumps, records))
+        inputs.write_text(text, encoding="utf-8")
+        flags = ["--output-file", output, "--silent", "-o", json.dumps(overrides or {}), *flags]
+        result = run_allennlp("predict", tiny_archive, name if name == "-" else inputs, *flags)
+        assert result.returncode == 0, result.stderr
+        return list(map(json.loads, output.read_text(encoding="utf-8").split("\n")[:-1]))
+
+    return run
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The size of each call of the model, and the source lengths in each batch of the search."""
+    calls, batches = [], []
+    predict, start = T5HeadsModel._predict, PreparedDecoder.start
+
+    def counting_predict(self, sources, *rest):
+        calls.append(len(sources))
+        return predict(self, sources, *rest)
+
+    def counting_start(self, sources, *rest):
+        batches.append(list(map(len, sources)))
+        return start(self, sources, *rest)
+
+    monkeypatch.setattr(T5HeadsModel, "_predict", counting_predict)
+    monkeypatch.setattr(PreparedDecoder, "start", counting_start)
+    return calls, batches
+
+
+def texts_of(records):
+    return [record["predicted_text"] for record in records]
+
+
+@pytest.mark.parametrize(
+    "flags, in_block, sizes",
+    [
+        ([], None, [32, 8]),
+        (["--batch-size", 15], None, [15, 15, 10]),
+        ([], 25, [25, 15]),
+        (["--batch-size", 30], 25, [30, 10]),
+        (["--use-dataset-reader"], None, [32, 8]),
+    ],
+)
+def test_batches_are_of_like_length_and_outputs_in_order(
+    predict, predictor, seen, flags, in_block, sizes
+):
+    calls, batches = seen
+    overrides = in_block and {"model.beam_search.batch_size": in_block}
+    texts = texts_of(predict(LINES, *flags, overrides=overrides))
+    assert calls == [40] and list(map(len, batches)) == sizes
+    lengths = map(len, predictor.reader.encode_sources(SOURCES))
+    assert sum(batches, []) == sorted(lengths, reverse=True)
+    assert texts == predictor.generate(SOURCES) and len(set(texts)) > 1
+
+
+def test_a_long_input_is_read_a_window_at_a_time(predict, predictor, seen, monkeypatch):
+    monkeypatch.setattr("allennlp_t5heads.commands.stock.predict._WINDOW_BATCHES", 3)
+    texts = texts_of(predict(LINES, "--batch-size", 5))
+    assert seen[0] == [15, 15, 10] and texts == predictor.generate(SOURCES)
+
+
+@pytest.mark.parametrize(
+    "flags, calls",
+    [
+        (["--batch-size", 1], [1, 1, 1]),
+        (["--predictor", "test-subclass"], [1, 1, 1]),
+        (["--predictor", "test-subclass", "--batch-size", 2], [2, 1]),
+    ],
+)
+def test_batch_size_1_and_other_predictors_get_no_window(predict, seen, flags, calls):
+    assert len(predict([{"source": source} for source in SOURCES[:3]], *flags)) == 3
+    assert seen[0] == calls
+
+
+@pytest.mark.parametrize("is_typed, calls", [(True, [1, 1, 1]), (False, [3])])
+def test_typed_lines_are_answered_one_by_one(predict, seen, monkeypatch, is_typed, calls):
+    class Input(io.TextIOWrapper):
+        def isatty(self):
+            return is_typed
+
+    monkeypatch.setattr(sys, "stdin", Input(io.BytesIO(b'{"source": "Hello"}\n' * 3)))
+    assert len(predict([], name="-")) == 3
+    assert seen[0] == calls
+
+
+def test_each_line_has_its_own_choices_prefix_and_other_keys(predict, predictor):
+    choices = ["Vielen Dank!", "Guten Morgen."]
+    records = [
+        {"id": 7, "source": SOURCES[0], "choices": choices},
+        {"id": "b", "source": SOURCES[2], "target_prefix": "Das Haus", "about": {"tags": ["ü"]}},
+        {"source": SOURCES[4]},
+    ]
+    chosen, begun, free = predict(records, overrides={"model.beam_search.max_steps": 24})
+
+    log_probs = predictor.score([SOURCES[0]] * 2, choices)
+    lengths = map(len, predictor.reader.encode_targets(choices))
+    score, text = max(zip((p / n for p, n in zip(log_probs, lengths)), choices))
+    assert chosen["predicted_text"] == text
+    assert chosen["predicted_log_probs"] == pytest.approx(score, abs=1e-4)
+    assert begun["predicted_text"].startswith("Das Haus")
+    assert texts_of([begun, free]) == predictor.generate(
+        [SOURCES[2], SOURCES[4]], target_prefixes=["Das Haus", ""], max_steps=24
+    )
+    carried = [{key: line[key] for key in line.keys() - free.keys()} for line in (chosen, begun)]
+    assert carried == [{"id": 7}, {"id": "b", "about": {"tags": ["ü"]}}]
+
+
+def test_labels_come_with_their_probabilities(predict, predictor):
+    labels = ["kalt", "klein", "schön"]
+    records = [{"id": row, "source": source} for row, source in enumerate(SOURCES[:3])]
+    outputs = predict(records, overrides={"dataset_reader.target_labels": labels})
+    for record, output in zip(records, outputs):
+        log_probs = torch.tensor(predictor.score([record["source"]] * 3, labels))
+        expected = dict(zip(labels, log_probs.softmax(0).tolist()))
+        assert output["label_probabilities"] == pytest.approx(expected, rel=1e-3)
+        assert output["predicted_text"] == labels[log_probs.argmax()]
+        assert output["predicted_log_probs"] == pytest.approx(log_probs.max().item(), abs=1e-3)
+    assert [output["id"] for output in outputs] == [0, 1, 2]
+
+
+def test_the_n_best_list_is_the_searchs(predict, predictor):
+    (output,) = predict([{"source": SOURCES[0]}], overrides={"model.beam_search.n_best": 2})
+    (expected,) = predictor.search(SOURCES[:1], n_best=2)
+    assert [entry["tokens"] for entry in output["n_best"]] == [out.tokens for out in expected]
+    assert output["predictions"] == expected[0].tokens != expected[1].tokens
