@@ -79,6 +79,9 @@ def run(args: argparse.Namespace) -> None:
                 model.notices.observe(found, settings)
                 output.writelines(_line(outputs, args.json) + "\n" for outputs in found)
                 output.flush()
+        # Standard input could not be counted beforehand.
+        if prefixes and next(unused_prefixes, None) is not None:
+            raise InputError(f"The input has fewer lines than its {len(prefixes)} target prefixes.")
     model.notices.report()
 
 
