@@ -77,9 +77,8 @@ def test_the_processes_share_the_rows_and_recover_exactly(
     }
     arguments = (tiny_checkpoint, odd_pairs, overrides)
     whole = trained(tmp_path / "whole", *arguments, config="distributed")
-    weights = load_tensors(whole / "best.th").values()
-    steps = [tensor.item() for tensor in weights if not tensor.is_floating_point()]
-    assert steps == [4]  # one process would take 8
+    state = load_tensors(whole / "training_state_e1_b0.th")
+    assert state["learning_rate_scheduler"]["steps"] == 4  # one process would take 8
 
     # The second process was killed in the last save, which the first had finished.
     run = shutil.copytree(whole, tmp_path / "killed")
