@@ -7,7 +7,8 @@ import zipfile
 from pathlib import Path
 from typing import Any, Dict, Mapping, Optional, Tuple
 
-from allennlp.common.util import is_global_primary
+import torch.distributed as dist
+from allennlp.common.util import is_distributed
 
 from allennlp_t5heads.checkpoints import open_source
 from allennlp_t5heads.checkpoints.adapter import fingerprint, require_same_base
@@ -158,6 +159,12 @@ def _lora_record(
     }
 
 
+def _is_first_on_its_node() -> bool:
+    """Each node has a run folder of its own, which its first process writes."""
+    processes = int(os.environ.get("ALLENNLP_PROCS_PER_NODE", 1))
+    return not is_distributed() or dist.get_rank() % processes == 0
+
+
 def _begin_run(
     run: Path,
     t5: T5HeadsModule,
@@ -171,7 +178,7 @@ def _begin_run(
     for weight in t5.parameters():
         mapped, weight.data = weight.data, weight.data.clone()
         release_file_pages(mapped)
-    if is_global_primary() and not has_bundle(run):
+    if _is_first_on_its_node() and not has_bundle(run):
         write_bundle(
             run, module_type, t5.geometry, tokenizer, generation=t5.generation_config, lora=lora
         )

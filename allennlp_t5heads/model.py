@@ -3,7 +3,7 @@
 import inspect
 import math
 import os
-from typing import Any, Dict, List, Optional, Sequence, Union
+from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
 
 import torch
 from allennlp.common import Params
@@ -218,7 +218,7 @@ class T5HeadsModel(Model):
         options = self.search_options(batch_size=self.search_settings.batch_size or len(sources))
         found: Dict[int, List[Output]] = {}
         probabilities: Dict[int, Dict[str, float]] = {}
-        label_sets = [tuple(about.get("labels") or ()) for about in metadata]
+        label_sets = list(map(_labels_to_rank, metadata))
         for labels in dict.fromkeys(label_sets):
             rows = [row for row, own in enumerate(label_sets) if own == labels]
             if not labels:
@@ -285,6 +285,13 @@ class T5HeadsModel(Model):
         return metrics
 
 
+def _labels_to_rank(about: Dict[str, Any]) -> Tuple[str, ...]:
+    """None for a row that is blank, or that says itself what its output may be."""
+    needs_search = any(about.get(key) for key in ("blank", "choices", "target_prefix"))
+    return () if needs_search else tuple(about.get("labels") or ())
+
+
 def _request(source: Sequence[int], about: Dict[str, Any]) -> Request:
     ids = [] if about.get("blank") else source
-    return Request(ids, about.get("choices"), about.get("target_prefix"))
+    choices = about.get("choices") or about.get("labels") or None
+    return Request(ids, choices, about.get("target_prefix"))

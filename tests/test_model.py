@@ -7,7 +7,7 @@ from allennlp.data import Vocabulary
 from allennlp.models import Model
 from allennlp.modules.transformer.attention_module import T5Attention
 
-from allennlp_t5heads import T5HeadsModel, T5HeadsPredictor
+from allennlp_t5heads import T5HeadsPredictor
 from support.texts import PAIRS
 
 pytestmark = pytest.mark.classic
@@ -112,7 +112,7 @@ def test_data_past_a_position_table_is_refused_before_training(train):
         ({"precision": "float16"}, "There is no float16"),
         ({"precision": "int8"}, "is for prediction"),
         ({"label_smoothing": 1.5}, "label_smoothing is 1.5"),
-        ({"beam_search": {"beam_size": 0}}, "beam_size must be positive"),
+        ({"beam_search": {"beam_size": 0}}, "beam_size is 0, but must be"),
         ({"disagreement": {"terms": ["outputs"]}}, "disagreement.terms"),
         ({"scheduled_sampling": {"type": "exponential", "k": 2}}, "scheduled_sampling.k is 2"),
         ({"label_smoothing": "0.1"}, "label_smoothing to be numeric"),
@@ -135,11 +135,15 @@ def test_testing_after_training_reports_the_text_metrics(train, pairs_file, tmp_
     assert metrics_of(tmp_path)["test_chrf"] == metrics_of(tmp_path)["validation_chrf"]
 
 
-def test_testing_after_distributed_training_is_refused_at_the_start(tiny_checkpoint, tmp_path):
-    config = {"distributed": {"cuda_devices": [-1, -1]}, "evaluate_on_test": True}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ConfigurationError, match="allennlp evaluate"):
-        T5HeadsModel(Vocabulary.empty(), str(tiny_checkpoint), serialization_dir=str(tmp_path))
+def test_sharding_across_cpus_is_refused_at_the_start(train):
+    block = {"cuda_devices": [-1, -1], "ddp_accelerator": {"type": "fairscale_fsdp"}}
+    assert "Remove ddp_accelerator" in train({"distributed": block}).stderr
+
+
+def test_testing_after_distributed_training_is_refused_at_the_start(train, tmp_path):
+    result = train({"distributed": {"cuda_devices": [-1, -1]}, "evaluate_on_test": True})
+    assert result.returncode == 1 and "allennlp evaluate" in result.stderr
+    assert not list(tmp_path.rglob("*.th"))
 
 
 def test_a_batch_of_fillers_scores_nothing(tiny_checkpoint):

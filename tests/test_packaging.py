@@ -73,7 +73,7 @@ def needed_files(source):
     package = files_under(source / "allennlp_t5heads")
     configs = {f"training_configs/{name}" for name in files_under(source / "training_configs")}
     inside = {f"allennlp_t5heads/{name}" for name in package | configs}
-    return inside | {"allennlp_t5heads.pth", "allennlp_t5heads_hook.py"}
+    return inside | {f"allennlp_t5heads{end}" for end in (".pth", "_hook.py", "_deferral.py")}
 
 
 def test_a_wheel_holds_the_hook_the_configs_and_every_file_of_the_package(wheel, needed_files):

@@ -140,6 +140,8 @@ COMMANDS = [
     "t5heads exposure {model} {pairs} --json",
     "t5heads generate {model} {sources}",
     "t5heads heads {model} {pairs} --json",
+    "t5heads score {model} {pairs}",
+    "t5heads rank {model} {pairs}",
 ]
 
 

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from inspect import signature
 
 import pytest
@@ -17,7 +18,7 @@ from support.texts import PAIRS
 # The distributed config has its own tests, in training/test_distributed.py.
 NAMES = sorted({file.stem for file in CONFIGS.glob("*.jsonnet")} - {"distributed"})
 FAMILIES = {"mt5_small": "mt5", "byt5_small": "byt5", "finetune": "umt5"}
-VARIABLES = {"MODEL": "model", "TOKENIZER": "tokenizer", "HEADS": "4", "KEY_SIZE": "128"}
+VARIABLES = {"MODEL": "m", "TOKENIZER": "t", "DATA": "d", "HEADS": "4", "KEY_SIZE": "128"}
 SHRUNK = {
     "model.module.hidden_size": 16,
     "model.module.feedforward_size": 16,
@@ -41,15 +42,40 @@ def called_with(arguments, folder):
     return read(folder / "mine.jsonnet")
 
 
+def data_for(reader, folder, pairs_file):
+    """Files in the form that a shipped config's reader expects."""
+    if "source_suffix" in reader or "parts" in reader:
+        for corpus in ("multi30k", "tatoeba"):
+            (folder / corpus).mkdir()
+        for split, dev in (("train", "train"), ("val", "dev")):
+            shutil.copy(pairs_file, folder / "tatoeba" / f"{dev}.tsv")
+            for suffix, texts in zip(("en", "de"), zip(*PAIRS)):
+                (folder / "multi30k" / f"{split}.{suffix}").write_text("\n".join(texts), "utf-8")
+        return folder / "multi30k" / "train"
+    if "span_corruption" in reader:
+        (folder / "text.txt").write_text("\n".join(source for source, _ in PAIRS * 20), "utf-8")
+        return folder / "text.txt"
+    if "target_labels" in reader:
+        rows = [f'"{source}",card_arrival\n' for source, _ in PAIRS]
+        (folder / "intents.csv").write_text("".join(["text,category\n", *rows]), "utf-8")
+        return folder / "intents.csv"
+    if "source_template" in reader:
+        paragraphs = [
+            {"context": text, "qas": [{"id": text, "question": text, "answers": [{"text": text}]}]}
+            for text, _ in PAIRS
+        ]
+        squad = {"data": [{"title": "Pairs", "paragraphs": paragraphs}]}
+        (folder / "squad.json").write_text(json.dumps(squad), "utf-8")
+        return folder / "squad.json"
+    return pairs_file
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_each_config_trains(name, tmp_path, make_checkpoint, pairs_file, monkeypatch):
-    for variable, value in VARIABLES.items():
+    for variable, value in {**VARIABLES, "DATA": str(tmp_path)}.items():
         monkeypatch.setenv(variable, value)
-    config, data = shipped(name), pairs_file
-    if "source_suffix" in config["dataset_reader"]:
-        data = tmp_path / "pairs"
-        for suffix, texts in zip((".en", ".de"), zip(*PAIRS)):
-            data.with_suffix(suffix).write_text("\n".join(texts), encoding="utf-8")
+    config = shipped(name)
+    data = data_for(config["dataset_reader"], tmp_path, pairs_file)
     overrides = {"trainer.num_epochs": 2, "data_loader.batches_per_epoch": 2}
     if not config["model"]["load_weights"]:
         overrides.update(SHRUNK)

@@ -14,4 +14,5 @@ config(
   metrics=[],  // perplexity alone
 ) + {
   dataset_reader+: { span_corruption: { density: 0.15, mean_length: 3 } },
+  model+: { keep_sentinels: true },  // they show which span an answer fills
 }

@@ -176,6 +176,9 @@ def _generation_config(checkpoint: Checkpoint) -> Dict[str, Any]:
     keys = {
         _RENAMED.get(key, key): block[key] for key in _SEARCH_KEYS if block.get(key) is not None
     }
+    lost = [key for key in block if block[key] and key not in (*_SEARCH_KEYS, "batch_size")]
+    if lost:
+        logger.warning("The export leaves out beam_search's %s.", ", ".join(lost))
     if keys.keys() & _SAMPLING_KEYS:
         keys = {"do_sample": True, "num_beams": 1, "top_k": 0, **keys}
     keys = {**checkpoint.generation, **keys}

@@ -1,6 +1,7 @@
 """A checkpoint with fewer or more tokens: its tokenizer and its rows change together."""
 
-from typing import Any, Callable, Dict, Iterable, Sequence, Set, Tuple
+import re
+from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ def trim(
     used = used_ids(tokenizer, texts, checkpoint.prefix)
     if not used:
         raise InputError("The data files hold no text, so they say nothing of what to keep.")
+    used |= used_ids(tokenizer, _texts_of_readers(checkpoint.config), "")
     model_ids = {key: getattr(geometry, key) for key in _TOKEN_ID_KEYS}
     settings = {key: value for key, value in checkpoint.generation.items() if _holds_ids(key)}
     named = _ids_in([*model_ids.values(), *settings.values()])
@@ -37,6 +39,18 @@ def trim(
     )
     generation = {**checkpoint.generation, **_renumbered(settings, new_ids)}
     return trimmed.replace(tokenizer=restrict(tokenizer, kept), generation=generation), len(used)
+
+
+def _texts_of_readers(config: Mapping[str, Any]) -> Iterator[str]:
+    """What an archive's readers add to the data: prefixes, templates and labels."""
+    for name in ("dataset_reader", "validation_dataset_reader"):
+        reader = config.get(name) or {}
+        for keys in (reader, *(reader.get("parts") or {}).values()):
+            if keys is not config.get("dataset_reader"):  # Its prefix goes before every text.
+                yield keys.get("source_prefix") or ""
+            yield from re.split(r"{[^{}]*}", keys.get("source_template") or "")
+            labels = keys.get("target_labels") or []
+            yield from map(str, labels.values() if isinstance(labels, dict) else labels)
 
 
 def add_tokens(checkpoint: Checkpoint, tokens: Sequence[str]) -> Checkpoint:

@@ -78,6 +78,6 @@ def _read_ids(
             "%s: skipped %d rows without a source or target", path, len(rows) - len(pairs)
         )
     return (
-        reader.encode_sources([pair.source for pair in pairs]),
+        reader.encode_sources(pairs),
         reader.encode_targets([pair.references[0] for pair in pairs]),
     )

@@ -71,8 +71,9 @@ def describe_mistake(error: Exception) -> Optional[str]:
 
 
 def _include_package(name: str) -> None:
+    package = name.partition(".")[0]
     with push_python_path("."):
-        if not name or find_spec(name.partition(".")[0]) is None:
+        if not package or not (package in sys.modules or find_spec(package)):
             raise InputError(f"--include-package {name} is neither in this folder nor installed.")
     import_module_and_submodules(name)
 

@@ -18,9 +18,7 @@ from allennlp_t5heads.decoding.jobs import Output
 from allennlp_t5heads.decoding.options import OPTIONS, SearchOptions
 from allennlp_t5heads.decoding.sampling import Seeds
 from allennlp_t5heads.errors import InputError
-
-# Lines are sorted by length within a window of this many batches.
-_WINDOW_BATCHES = 64
+from allennlp_t5heads.layers.batches import WINDOW_BATCHES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
         if settings.n_best > 1 and not args.json:
             raise InputError(f"n_best is {settings.n_best}, but a line holds one text. Add --json.")
         is_typed = args.input == "-" and sys.stdin.isatty()
-        size = 1 if is_typed else _WINDOW_BATCHES * settings.batch_size
+        size = 1 if is_typed else WINDOW_BATCHES * settings.batch_size
         with tqdm(unit=" lines", total=count, mininterval=1, smoothing=0, disable=None) as progress:
             for window in chunks(read_lines(args.input, args.encoding), size):
                 if prefixes is not None:

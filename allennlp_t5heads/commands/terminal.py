@@ -20,7 +20,11 @@ from allennlp_t5heads.commands.ownership import is_our_config
 from allennlp_t5heads.files import PathLike
 
 # AllenNLP warns of these, though nothing is amiss.
-_NEEDLESS_WARNINGS = ("patience was set to None", "completed its entire epoch")
+_NEEDLESS_WARNINGS = (
+    "patience was set to None",
+    "completed its entire epoch",
+    "Parameter local_rank for class",
+)
 
 _stock_prepare_logging = common_logging.prepare_global_logging
 _stock_bar = common_tqdm.Tqdm.tqdm

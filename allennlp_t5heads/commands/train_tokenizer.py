@@ -20,13 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the number of tokens, special ones included",
     )
+    parser.add_argument(
+        "--sentinels",
+        type=options.positive,
+        default=0,
+        metavar="N",
+        help="how many of them are <extra_id_N> tokens, which span_corruption needs; T5 has 100",
+    )
     options.add_force(parser)
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     with new_folder(args.folder, args.force, reads=args.data) as folder:
-        tokenizer = train_tokenizer(text_options.all_texts(args), args.size)
+        tokenizer = train_tokenizer(text_options.all_texts(args), args.size, args.sentinels)
         tokenizer.save(folder)
     text = f"Wrote a tokenizer of {len(tokenizer):,} tokens to {args.folder}."
     if len(tokenizer) < args.size:

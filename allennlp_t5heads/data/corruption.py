@@ -32,7 +32,8 @@ class SpanCorruption:
         if not tokenizer.sentinels:
             raise InputError(
                 "`span_corruption` needs the sentinels <extra_id_0>, <extra_id_1> and so on, which "
-                "this tokenizer lacks. Add them with `allennlp t5heads add-tokens`."
+                "this tokenizer lacks. Add them with `allennlp t5heads add-tokens`, or give "
+                "`train-tokenizer` --sentinels 100."
             )
         self.density, self.mean_length = numbers
         self._sentinels, self._end_id = tokenizer.sentinels, tokenizer.eos_id

@@ -103,9 +103,10 @@ def undecodable(path: PathLike, encoding: str, line: int, error: UnicodeError) -
     """The error for bytes that `encoding` refused, in a block that began on `line`."""
     if isinstance(error, UnicodeDecodeError):
         line += error.object.count(b"\n", 0, error.start)
+    name = "UTF-8" if encoding == DEFAULT_ENCODING else encoding
     return InputError(
-        f"{path}, line {line}: this is not {encoding} text. Save the file as UTF-8 text, or name "
-        'its encoding, such as "cp1252" or "utf-16", in the reader\'s `encoding`.'
+        f"{path}, line {line}: this is not {name} text. Save the file as UTF-8 text, or name its "
+        'encoding, such as "cp1252" or "utf-16", in the reader\'s `encoding` or with --encoding.'
     )
 
 

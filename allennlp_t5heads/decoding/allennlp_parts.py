@@ -86,4 +86,4 @@ def run_own_search(
     tokens, scores = search.search(start, {}, step)
     for job, rows, row_scores in zip(jobs, tokens.tolist(), scores.tolist()):
         for row, score in zip(rows, row_scores):
-            job.outputs.append(Output.ending_at(geometry.eos_token_id, row, score, float("nan")))
+            job.outputs.append(Output.ending_at(geometry.eos_token_id, row, score, None))

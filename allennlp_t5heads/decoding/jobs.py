@@ -20,11 +20,13 @@ class Output(NamedTuple):
     text: str
     tokens: List[int]  # with the end token, unless the output was cut short
     score: float  # what ranks outputs
-    log_prob: float  # under the model alone, whatever steered the search
+    log_prob: Optional[float]  # under the model alone; a user's own search gives none
     truncated: bool
 
     @classmethod
-    def ending_at(cls, end: int, tokens: List[int], score: float, log_prob: float) -> "Output":
+    def ending_at(
+        cls, end: int, tokens: List[int], score: float, log_prob: Optional[float]
+    ) -> "Output":
         if end in tokens:
             return cls("", tokens[: tokens.index(end) + 1], score, log_prob, False)
         return cls("", tokens, score, log_prob, True)

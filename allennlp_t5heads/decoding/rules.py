@@ -1,6 +1,7 @@
 """Which tokens may follow an output so far, under bans, choices, prefixes and n-gram blocking."""
 
 import bisect
+import codecs
 import itertools
 import re
 from functools import lru_cache
@@ -38,12 +39,12 @@ class Bans:
         return self._sorted_ids[start:stop]
 
     def after(self, tokens: Sequence[int]) -> List[int]:
-        tail = b""
-        for token in reversed(tokens):
-            tail = b"".join(self._bytes[token : token + 1]) + tail  # A dead beam may hold any id.
-            if len(tail) >= self._longest:
-                break
-        ends = (tail[-length:] for length in range(1, min(len(tail), self._longest) + 1))
+        # ByT5's text leaves out stray bytes, so a phrase may run across them.
+        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        known = (self._bytes[token] for token in tokens if token < len(self._bytes))
+        whole = decoder.decode(b"".join(known)).encode()
+        tails = {whole, whole + decoder.getstate()[0]}  # with the character that has begun
+        ends = {tail[-length:] for tail in tails for length in range(1, self._longest)}
         return [token for end in ends for token in self._completing.get(end, ())]
 
 

@@ -8,6 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 IdLists = Sequence[Sequence[int]]
 
+WINDOW_BATCHES = 64  # of a stream, read ahead and sorted by length together
+
 
 class Tokens(NamedTuple):
     ids: Tensor  # [batch, length]

@@ -183,7 +183,7 @@ class Examples:
         options = SearchOptions(beam_size=1, max_steps=min(limit, SearchOptions.max_steps))
         requests = [Request(source) for source in sources]
         search = Search(decoder, requests, options, checkpoint.tokenizer, scored=False)
-        with tqdm(desc="Writing targets", total=len(sources), leave=False, unit=" lines") as bar:
+        with tqdm(None, "Targets", len(sources), leave=False, unit=" lines", disable=None) as bar:
             return [outputs[0].tokens for outputs in search.run(bar.update)]
 
 
@@ -197,7 +197,7 @@ def reader_keys_of(checkpoint: Checkpoint) -> Dict[str, Any]:
 
 
 def progress(batches: Iterable[Item], description: str, total: int) -> Iterable[Item]:
-    return tqdm(batches, description, total, leave=False, unit=" batches", mininterval=1)
+    return tqdm(batches, description, total, leave=False, unit=" batches", disable=None)
 
 
 def _sample(items: Iterable[Item], count: int) -> List[Item]:

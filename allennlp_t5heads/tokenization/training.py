@@ -18,18 +18,17 @@ _KINDS = (r"[\p{L}\p{M}]", r"\p{N}", rf"[^\p{{L}}\p{{M}}\p{{N}}{SPACE}]")
 _RUN = "|".join(f"{SPACE}?{kind}{{1,64}}" for kind in _KINDS)
 
 
-def train_tokenizer(texts: Iterable[str], size: int) -> TextTokenizer:
+def train_tokenizer(texts: Iterable[str], size: int, sentinels: int = 0) -> TextTokenizer:
     """At most `size` tokens by byte-pair encoding, which unlike unigram training is repeatable."""
     if size > MAX_SIZE:
         raise InputError(f"--size is {size:,}, but may be at most {MAX_SIZE:,}.")
     backend = _untrained()
-    trainer = trainers.BpeTrainer(
-        vocab_size=size, special_tokens=list(_SPECIAL_TOKENS), show_progress=False
-    )
+    special = [*_SPECIAL_TOKENS, *(f"<extra_id_{n}>" for n in range(min(sentinels, size)))]
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=special, show_progress=False)
     backend.train_from_iterator(texts, trainer)
 
     learned = backend.get_vocab_size()
-    if learned == len(_SPECIAL_TOKENS):
+    if learned == len(special):
         raise InputError("The data files hold no text to learn a tokenizer from.")
     if learned > size:
         raise InputError(
@@ -40,7 +39,7 @@ def train_tokenizer(texts: Iterable[str], size: int) -> TextTokenizer:
     names = ("truncation", "normalizer", "pre_tokenizer", "model", "decoder")
     stages = {name: portable(description[name]) for name in names}
     stages["post_processor"] = template([], _EOS, backend.get_vocab())
-    return TextTokenizer(TokenizerSpec(stages, list(map(AddedToken, _SPECIAL_TOKENS))))
+    return TextTokenizer(TokenizerSpec(stages, list(map(AddedToken, special))))
 
 
 def _untrained() -> Tokenizer:

@@ -207,3 +207,17 @@ def test_the_printed_remedy_cures(run_allennlp, tiny_checkpoint, tmp_path, monke
     run_allennlp(*shlex.split(command)[1:])
     tokenizer = TextTokenizer.load("extended")
     assert tokenizer.decode(tokenizer.encode(["a{`\n$"])) == ["a{`\n$"]
+
+
+def test_trimming_keeps_the_texts_of_an_archives_reader(tiny_checkpoint):
+    template, label, prefix = SENTENCES[-3:]
+    reader = {
+        "source_template": template + " {text}",
+        "target_labels": {"0": label},
+        "parts": {"de": {"source_prefix": prefix}},
+    }
+    whole = read_checkpoint(tiny_checkpoint).replace(config={"dataset_reader": reader})
+    trimmed, _ = trim(whole, ["a"])
+    for text in (template, label, prefix):
+        before, after = (c.tokenizer.pieces(*c.tokenizer.encode([text])) for c in (whole, trimmed))
+        assert before == after

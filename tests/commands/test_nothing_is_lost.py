@@ -100,7 +100,8 @@ def test_a_stopped_predict_keeps_its_work_under_another_name(run_allennlp, monke
         return next(answers, None) or signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(T5HeadsPredictor, "predict_json", predict_json)
-    result = run_allennlp("predict", "m.tar.gz", "in.jsonl", "--output-file", "old.out")
+    flags = ["--output-file", "old.out", "--batch-size", 1]
+    result = run_allennlp("predict", "m.tar.gz", "in.jsonl", *flags)
     assert result.returncode == 130 and "old.out.partial" in result.stderr
     assert Path("old.out").read_text() == "Hello\n"
     assert Path("old.out.partial").read_text() == '{"n": 1}\n{"n": 2}\n'

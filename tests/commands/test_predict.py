@@ -159,3 +159,12 @@ def test_the_n_best_list_is_the_searchs(predict, predictor):
     (expected,) = predictor.search(SOURCES[:1], n_best=2)
     assert [entry["tokens"] for entry in output["n_best"]] == [out.tokens for out in expected]
     assert output["predictions"] == expected[0].tokens != expected[1].tokens
+
+
+def test_a_line_may_narrow_the_labels_or_be_blank(predict):
+    records = [{"source": SOURCES[0], **keys} for keys in ({"choices": ["Haus"]}, {"source": ""})]
+    records += [{"source": SOURCES[0], "target_prefix": word} for word in ("Das", "Wir")]
+    outputs = predict(
+        records, overrides={"dataset_reader.target_labels": ["Das Haus", "Wir gehen"]}
+    )
+    assert [out["predicted_text"] for out in outputs] == ["Haus", "", "Das Haus", "Wir gehen"]

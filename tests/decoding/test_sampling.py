@@ -62,7 +62,7 @@ def assert_drawn_from(tokens, probabilities):
     [
         {"temperature": 1.0},
         {"temperature": 0.5, "top_k": 7},
-        {"top_p": 0.3},
+        {"top_p": 0.7},
         {"temperature": 1.5, "top_k": 200, "top_p": 0.8},
     ],
     ids=str,

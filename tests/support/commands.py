@@ -71,6 +71,7 @@ def _logging_to(stream):
     handlers, level = root.handlers[:], root.level
     root.handlers = [*handlers, logging.StreamHandler(stream)]
     root.setLevel(logging.INFO)
+    logging.getLogger("allennlp.common.params").disabled = False  # as `evaluate` leaves it
     try:
         yield
     finally:

@@ -153,6 +153,9 @@ def _register_once():
     module.get_rng_state = lambda device=None: torch.get_rng_state()
     module.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     module.device = lambda device: contextlib.nullcontext()
+    # Autocast has no rules for this device, so only the casts that we make ourselves happen.
+    module.rules = torch.library.Library("_", "IMPL")
+    module.rules.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 
 
 def _device_of(number):

@@ -70,3 +70,10 @@ def test_unreadable_data_leaves_nothing_behind(run_allennlp, tmp_path):
 
     assert "too few distinct words" in run_allennlp(*command, "--encoding", "cp1252").stdout
     assert TextTokenizer.load(tmp_path / "out").unrepresentable("schön") == ""
+
+
+def test_sentinels_are_part_of_the_size_and_survive_saving(tmp_path):
+    train_tokenizer(SENTENCES, 200, sentinels=3).save(tmp_path)
+    tokenizer = TextTokenizer.load(tmp_path)
+    assert len(tokenizer) == 200 and tokenizer.sentinels == [3, 4, 5]
+    assert tokenizer.encode(["<extra_id_1>"]) == [[4, tokenizer.eos_id]]

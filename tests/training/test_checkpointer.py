@@ -1,3 +1,4 @@
+import math
 import os
 import shutil
 from unittest import mock
@@ -8,7 +9,9 @@ from allennlp.training import TrainerCallback
 
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.model import T5HeadsModel
+from allennlp_t5heads.training.scheduled_sampling import ExponentialSampling
 from support.runs import assert_same_weights, metrics_of, names_in, train, trained
+from support.texts import PAIRS
 
 PLAIN = {
     "data_loader": {"batch_size": 4},
@@ -111,11 +114,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(
     assert_same_weights(run / LAST, whole / LAST)
 
 
-def test_scheduled_sampling_counts_optimiser_steps_not_batches(killed_runs):
-    run, _ = killed_runs
-    for name, steps in [("model_state_e0_b2.th", 2), ("model_state_e1_b0.th", 3), (LAST, 6)]:
-        weights = load_tensors(run / name).values()
-        assert [tensor.item() for tensor in weights if not tensor.is_floating_point()] == [steps]
+def test_scheduled_sampling_counts_optimiser_steps_not_batches(
+    tmp_path, tiny_checkpoint, pairs_file
+):
+    with mock.patch.object(ExponentialSampling, "schedule", return_value=0.5) as schedule:
+        trained(tmp_path / "run", tiny_checkpoint, pairs_file, ELABORATE)
+    batches = math.ceil(len(PAIRS) / 3)
+    expected = [3 * epoch + batch // 2 for epoch in range(2) for batch in range(batches)]
+    assert [call[0][0] for call in schedule.call_args_list] == expected
 
 
 def test_a_run_that_stopped_early_is_not_trained_further(tmp_path, tiny_checkpoint, pairs_file):

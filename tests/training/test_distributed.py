@@ -1,10 +1,12 @@
 import multiprocessing
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch.multiprocessing
+from allennlp.common.util import find_open_port
 
 from allennlp_t5heads.compat.serialization import load_tensors
 from support.runs import assert_same_weights, metrics_of, train_arguments, trained
@@ -56,6 +58,26 @@ def test_two_processes_validate_as_one_does(one_and_two):
     assert one["validation_chrf"] > 0
     for name in ("validation_bleu", "validation_chrf", "validation_perplexity"):
         assert two[name] == pytest.approx(one[name], rel=1e-4)
+
+
+def test_two_nodes_take_the_steps_of_one_process(
+    one_and_two, tmp_path, tiny_checkpoint, odd_pairs, allennlp_command
+):
+    address = {"primary_address": "127.0.0.1", "primary_port": find_open_port()}
+    overrides = {**WHOLE_BATCH, "distributed": {"cuda_devices": [-1], "num_nodes": 2, **address}}
+    env = {"TRAIN": odd_pairs, "DEV": odd_pairs, "OMP_NUM_THREADS": 1}
+
+    def node(rank):
+        arguments = train_arguments(tmp_path / str(rank), tiny_checkpoint, overrides, "distributed")
+        return allennlp_command(*arguments, "--node-rank", rank, env=env)
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(node, (0, 1)))
+    for rank, result in enumerate(results):
+        assert result.returncode == 0, result.stderr[-3000:]
+        assert "local_rank" not in result.stderr
+        assert (tmp_path / f"{rank}/model.tar.gz").exists()
+        assert_same_weights(tmp_path / f"{rank}/best.th", one_and_two[0] / "best.th", 1e-5)
 
 
 def test_the_processes_share_the_rows_and_recover_exactly(

@@ -30,6 +30,10 @@ def check_training(config: Params) -> None:
             "evaluate_on_test does not work with distributed training. Remove it, and run "
             "`allennlp evaluate` on the archive afterwards."
         )
+    distributed = _block(config.params.get("distributed"))
+    if _block(distributed.get("ddp_accelerator")).get("type") == "fairscale_fsdp":
+        if -1 in distributed.get("cuda_devices", ()):
+            raise InputError("fairscale_fsdp cannot shard across CPUs. Remove ddp_accelerator.")
     trainer = _block(config.params.get("trainer"))
     optimizer = _block(trainer.get("optimizer"))
     scheduler = _block(trainer.get("learning_rate_scheduler")).get("type")

@@ -18,11 +18,9 @@ from allennlp_t5heads.commands.stock.shared import files_read, open_model, outpu
 from allennlp_t5heads.data.lines import read_lines
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.batches import WINDOW_BATCHES
 from allennlp_t5heads.model import T5HeadsModel
 from allennlp_t5heads.predictor import T5HeadsPredictor
-
-# Lines are sorted by length within a window of this many batches.
-_WINDOW_BATCHES = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +71,7 @@ def _inputs_per_call(args: argparse.Namespace, predictor: Predictor) -> int:
         return args.batch_size or 1
     settings = model.search_settings
     settings.batch_size = args.batch_size or settings.batch_size or SearchOptions.batch_size
-    return 1 if settings.batch_size == 1 else _WINDOW_BATCHES * settings.batch_size
+    return 1 if settings.batch_size == 1 else WINDOW_BATCHES * settings.batch_size
 
 
 class _Manager(predict._PredictManager):
