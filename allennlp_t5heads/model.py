@@ -233,7 +233,7 @@ class T5HeadsModel(Model):
             for row, log_probs in zip(rows, scores):
                 probabilities[row] = dict(zip(labels, log_probs.softmax(0).tolist()))
                 label, score = labels[int(log_probs.argmax())], float(log_probs.max())
-                found[row] = [Output(label, *self.tokenizer.encode([label]), score, score, False)]
+                found[row] = [Output(label, self.tokenizer.encode([label])[0], score, score, False)]
 
         ranked = [found[row] for row in range(len(sources))]
         result = self._as_batch([outputs[0] for outputs in ranked])

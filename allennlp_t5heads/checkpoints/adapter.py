@@ -32,7 +32,7 @@ _HONOURED = """r lora_alpha use_rslora use_dora rank_pattern alpha_pattern modul
     target_modules exclude_modules layers_to_transform layers_pattern base_model_name_or_path
     revision lora_dropout inference_mode fan_in_fan_out eva_config auto_mapping peft_version
     runtime_config megatron_core qalora_group_size""".split()
-_ALLOWED_VALUES = {
+_ALLOWED_VALUES: Dict[str, list] = {
     "peft_type": ["LORA"],
     "task_type": ["SEQ_2_SEQ_LM"],
     # The other ways to start an adapter also change the base weights.

@@ -201,7 +201,7 @@ class BundledSource(TrainedSource):
         self.module_type = manifest["module_type"]
         self.geometry = Geometry.from_dict(manifest["geometry"])
         self.generation = manifest.get("generation", {})
-        self._lora, self._open_base = manifest.get("lora"), open_base
+        self._lora, self._open_base = manifest.get("lora") or {}, open_base
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:  # type: ignore[override]

@@ -71,7 +71,7 @@ def runnable(description: Json) -> Json:
 
     vocabulary = [[p if p in added else spelled(p), score] for p, score in model["vocab"]]
     ids = {piece: index for index, (piece, _) in enumerate(vocabulary)}
-    last_resort = min(score for _, score in vocabulary) - 10
+    last_resort = min(score for _, score in model["vocab"]) - 10
     for byte, letter in enumerate(BYTE_LETTERS):
         name = f"<0x{byte:02X}>"
         vocabulary[ids[name]] = [name if letter in ids else letter, last_resort]

@@ -17,9 +17,8 @@ _stock_start_wandb = WandBCallback.on_start
 def _load_checkpoint(checkpointer: Checkpointer) -> Any:
     """Schedulers and metrics leave numpy floats in the state, which torch refuses since 2.6."""
     number = numpy.float64(0)
-    with torch.serialization.safe_globals(
-        [number.__reduce__()[0], numpy.dtype, type(number.dtype)]
-    ):
+    builders: Any = [number.__reduce__()[0], numpy.dtype, type(number.dtype)]
+    with torch.serialization.safe_globals(builders):
         return _stock_load_checkpoint(checkpointer)
 
 

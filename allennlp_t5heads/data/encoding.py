@@ -94,7 +94,7 @@ class SideEncoder:
         starts = ["".join(segments[:count]) for count in range(1, len(segments))]
         ends = [_shared_length(ids, row[:-1]) for row in self.tokenizer.encode(starts)]
         values = [list(range(start, end)) for start, end in zip(ends[::2], ends[1::2])]
-        dropped = set()
+        dropped: set = set()
         while len(ids) - len(dropped) > self.max_tokens and any(values):
             dropped.add(max(values, key=len).pop())
         kept = [token for position, token in enumerate(ids) if position not in dropped]

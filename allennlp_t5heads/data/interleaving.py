@@ -25,7 +25,7 @@ class InterleavedReaders(T5HeadsReader):
         for name, reader in readers.items():
             if len(reader._parts) > 1:
                 raise InputError(f"The interleaved reader {name!r} cannot have `parts` of its own.")
-        vars(self).update(vars(next(iter(readers.values()))))
+        self.__dict__.update(vars(next(iter(readers.values()))))
         self.source_prefix = ""
         self._parts.update({name: reader._parts[None] for name, reader in readers.items()})
         self._field_name, self._scheme, self.max_instances = field_name, scheme, max_instances

@@ -136,7 +136,7 @@ class T5HeadsReader(DatasetReader):
         keys = [(name, *files) for name, files in paths.items()]
         new = [key for key in keys if key not in self._summaries]
         for key in new:
-            self._summaries[key] = summary = self._part(key[0]).summarize(key[0], key[1:])
+            self._summaries[key] = summary = self._part(key[0]).summarize(key[0], paths[key[0]])
             self._longest[:] = map(max, self._longest, summary.longest)
         summaries = [self._summaries[key] for key in keys]
         counts = mixing.draws([summary.pairs for summary in summaries], self._temperature or 1)
@@ -173,8 +173,8 @@ class T5HeadsReader(DatasetReader):
         if name is not None and name not in list(self._parts):
             raise InputError(f'An input has the "part" {name!r}, but the parts are {self._names}.')
         pair_format = replace(self._part(name).format, needs_targets=False, prediction=True)
-        read = pair_format.from_text if isinstance(source, str) else pair_format.from_record
-        return read(source)._replace(part=name)  # type: ignore[operator]
+        read: Any = pair_format.from_text if isinstance(source, str) else pair_format.from_record
+        return read(source)._replace(part=name)
 
     def text_to_instance(  # type: ignore[override]
         self, source: Input, target: Union[str, Sequence[str], None] = None
@@ -234,7 +234,8 @@ class T5HeadsReader(DatasetReader):
         """This process's rank of how many, and its loader worker of how many."""
         ranks, workers = self._distributed_info, self._worker_info
         rank = (ranks.global_rank, ranks.world_size) if ranks else (0, 1)
-        return rank + ((workers.id, workers.num_workers) if workers else (0, 1))
+        worker = (workers.id, workers.num_workers) if workers else (0, 1)
+        return (*rank, *worker)
 
     def _copy(self, adapt: Callable[[Part], Part], temperature: Optional[float]) -> "T5HeadsReader":
         reader = copy.copy(self)

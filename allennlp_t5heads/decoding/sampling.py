@@ -45,7 +45,7 @@ def sample(scores: Tensor, options: SearchOptions, generators: Generators) -> Te
         scores, tokens = top(scores, options.top_k)
     probabilities = scores.softmax(1)
     drawn = _draw(probabilities, generators)
-    if options.top_p not in (None, 1):
+    if options.top_p is not None and options.top_p < 1:
         _redraw_outside_nucleus(drawn, probabilities, options.top_p, generators)
     return drawn if tokens is None else tokens.gather(1, drawn)
 
@@ -61,15 +61,15 @@ def _draw(weights: Tensor, generators: Generators) -> Tensor:
         weights = F.pad(weights, (0, -columns % _GROUP))
     groups = weights.view(rows, -1, _GROUP)
     count = groups.size(1) + _GROUP
-    times = numpy.stack([random.standard_exponential(count) for random in generators])
-    times = torch.from_numpy(times).to(weights).clamp_(min=1e-30)
+    draws = numpy.stack([random.standard_exponential(count) for random in generators])
+    times = torch.from_numpy(draws).to(weights).clamp_(min=1e-30)
     group = (groups.sum(2) / times[:, _GROUP:]).argmax(1, keepdim=True)  # Shape: [rows, 1]
     members = groups.gather(1, group.unsqueeze(2).expand(-1, 1, _GROUP)).squeeze(1)
     return group * _GROUP + (members / times[:, :_GROUP]).argmax(1, keepdim=True)
 
 
 def _redraw_outside_nucleus(
-    drawn: Tensor, probabilities: Tensor, top_p: Optional[float], generators: Generators
+    drawn: Tensor, probabilities: Tensor, top_p: float, generators: Generators
 ) -> None:
     """A token is in the nucleus if the likelier ones hold less than `top_p`. This needs no sort."""
     rows = list(range(len(drawn)))

@@ -4,7 +4,7 @@ import re
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import chain
-from typing import Callable, Iterator, List, Optional, Sequence
+from typing import Any, Callable, Iterator, List, Optional, Sequence
 
 import torch
 from allennlp.nn.beam_search import LengthNormalizedSequenceLogProbabilityScorer
@@ -101,7 +101,8 @@ class Search:
                 f"There are {len(self.requests)} texts but {len(prefixes)} target_prefixes. Give "
                 'one for each text; "" leaves an output free.'
             )
-        find_path = lru_cache(maxsize=None)(partial(path_for, self.tokenizer, options))
+        tokenizer: Any = self.tokenizer  # There is one wherever there are choices or prefixes.
+        find_path = lru_cache(maxsize=None)(partial(path_for, tokenizer, options))
         for index, (source, choices, prefix) in enumerate(self.requests):
             if not source:
                 continue

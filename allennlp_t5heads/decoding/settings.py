@@ -168,7 +168,7 @@ def options_of(search: BeamSearch, *layers: Mapping[str, Any]) -> SearchOptions:
                 f"beam_size {options.beam_size} is not used. Set it to 1; n_best gives several."
             )
         own = {name: getattr(sampler, name.replace("top_", ""), None) for name in SAMPLING}
-        given = {name: getattr(options, name) or own[name] for name in SAMPLING}
+        given: Any = {name: getattr(options, name) or own[name] for name in SAMPLING}
         options = dataclasses.replace(options, beam_size=1, sampler=None, **given)
     return options
 
@@ -200,7 +200,7 @@ def generation_options(generation: Mapping[str, Any]) -> Dict[str, Any]:
         if key in left:
             options[name] = left.pop(key) - 1  # These count the start token.
     options.update({name: left.pop(key) for key, name in _GENERATION_KEYS.items() if key in left})
-    sampling = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' defaults
+    sampling: Any = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' defaults
     sampling.update({name: generation[name] or None for name in SAMPLING if name in generation})
     if left.pop("do_sample", False):
         options.update(sampling)

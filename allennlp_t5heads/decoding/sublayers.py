@@ -93,5 +93,5 @@ def _weighted_rows(table: Tensor, weights: Tensor, site: Site) -> Tensor:
         rows = torch.add(own_rows, sentences, alpha=heads * count).view(-1)
         starts = torch.arange(0, rows.size(0), count, device=table.device)
         bags = site.shared[heads, count] = rows, starts
-    flat_weights = weights.reshape(-1)
-    return torch.embedding_bag(table.view(-1, size), *bags, per_sample_weights=flat_weights)[0]
+    flat_table, flat_weights = table.view(-1, size), weights.reshape(-1)
+    return torch.embedding_bag(flat_table, bags[0], bags[1], per_sample_weights=flat_weights)[0]

@@ -60,7 +60,7 @@ class _Fit:
         self.divergences, self.tokens = start.new_zeros(start.size(1)), 0
         # A record has the weights, but not what they were computed from.
         self.compute_weights = attention.weights
-        attention.weights = self._note_arguments  # type: ignore[method-assign]
+        attention.weights = self._note_arguments  # type: ignore[method-assign,assignment]
 
     def _note_arguments(self, *arguments: Any) -> Tensor:
         self.arguments = arguments
@@ -86,6 +86,7 @@ class _Fit:
 
     def step(self) -> None:
         gradient, self.mixtures.grad = self.mixtures.grad, None
+        assert gradient is not None
         self.squared_gradients += gradient.square()
         # A head that is almost right takes small steps, and one that is exact stays so.
         reach = (self.divergences / self.tokens).clamp(0, 1).sqrt().view(-1, 1, 1)

@@ -32,6 +32,7 @@ _VERBATIM = "\uffff\ufdd0"  # two non-characters, which begin no piece and no re
 
 class SentencePieceCodec:
     def __init__(self, spec: TokenizerSpec):
+        assert isinstance(spec.model, bytes)
         self._backend = sentencepiece.SentencePieceProcessor(model_proto=spec.model)
         self._encode = _with_added_tokens(spec, self._backend.encode)
         self._eos_id = spec.ids[spec.eos_token]

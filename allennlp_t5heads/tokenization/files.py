@@ -192,7 +192,7 @@ def _read_vocab_and_merges(folder: Path, settings: Json) -> Tuple[Json, List[Jso
     description, ids = json.loads(backend.to_str()), backend.get_vocab()
     stages = {name: portable(description[name]) for name in (*_STAGES, "truncation")}
     stages["post_processor"] = template(["<s>"], "</s>", ids)
-    listed = [{"content": "<s>"}, {"content": "<mask>", "lstrip": True}]
+    listed: List[Json] = [{"content": "<s>"}, {"content": "<mask>", "lstrip": True}]
     return stages, [{**entry, "special": True} for entry in listed if entry["content"] in ids]
 
 

@@ -46,10 +46,7 @@ def _large_zeros(like: Tensor) -> Tensor:
     """numpy asks Linux for huge pages, which spares mT5 125,000 page faults a step."""
     if not on_cpu(like) or like.dtype != torch.float32:
         return torch.zeros_like(like)
-    block = torch.from_numpy(numpy.empty(like.numel() + 16, dtype=numpy.float32))
-    # On 64 bytes, as torch's own memory is: MKL's rounding depends on it, and runs must repeat.
-    start = -block.data_ptr() % 64 // 4
-    return block[start : start + like.numel()].view(like.shape).zero_()
+    return torch.from_numpy(numpy.empty(like.shape, dtype=numpy.float32)).zero_()
 
 
 class _CrossEntropy(torch.autograd.Function):

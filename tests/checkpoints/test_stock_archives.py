@@ -95,7 +95,16 @@ def test_predictions_are_the_stock_models(stock_run):
     ours = load_archive(run / "model.tar.gz")
     assert type(ours.model) is not StockT5
     inputs = [{"source": english} for english, _ in PAIRS[:4]]
-    expected = Predictor.from_archive(stock).predict_batch_json(inputs)
+    spare = len(ours.model.tokenizer)  # Ids from here on have no text, and we never choose one.
+    take_step = stock.model.t5.take_search_step
+
+    def step_without_spare_ids(last, state, step):
+        log_probs, state = take_step(last, state, step)
+        log_probs[:, spare:] = -torch.inf
+        return log_probs, state
+
+    with mock.patch.object(stock.model.t5, "take_search_step", step_without_spare_ids):
+        expected = Predictor.from_archive(stock).predict_batch_json(inputs)
     for output, wanted in zip(Predictor.from_archive(ours).predict_batch_json(inputs), expected):
         assert output["predicted_text"] == wanted["predicted_text"]
         assert output["predicted_log_probs"] == pytest.approx(wanted["predicted_log_probs"], 1e-4)

@@ -90,7 +90,7 @@ def test_batches_are_of_like_length_and_outputs_in_order(
 
 
 def test_a_long_input_is_read_a_window_at_a_time(predict, predictor, seen, monkeypatch):
-    monkeypatch.setattr("allennlp_t5heads.commands.stock.predict._WINDOW_BATCHES", 3)
+    monkeypatch.setattr("allennlp_t5heads.commands.stock.predict.WINDOW_BATCHES", 3)
     texts = texts_of(predict(LINES, "--batch-size", 5))
     assert seen[0] == [15, 15, 10] and texts == predictor.generate(SOURCES)
 

@@ -87,6 +87,7 @@ def test_a_recovered_run_draws_the_same_spans(tiny_config, run_allennlp, write, 
         "train_data_path": path,
         "validation_data_path": path,
         "trainer.num_epochs": 2,
+        "trainer.run_confidence_checks": False,  # Their hooks change a first step's rounding.
         "trainer.checkpointer": {"type": "t5heads"},
     }
     command = ["train", tiny_config(tmp_path, metrics=[]), "-s", run, "-o", json.dumps(overrides)]

@@ -78,7 +78,9 @@ def _following(model: T5HeadsModel, examples_file: Optional[str]) -> Iterator[No
     """Count the examples that the evaluator gives the model, and write them if asked."""
     with ExitStack() as stack:
         bar = stack.enter_context(tqdm(unit=" examples", leave=False, disable=None))
-        file = examples_file and stack.enter_context(open(examples_file, "w", encoding="utf-8"))
+        file = None
+        if examples_file:
+            file = stack.enter_context(open(examples_file, "w", encoding="utf-8"))
         forward = model.forward
 
         def follow(**batch: Any) -> Dict[str, Any]:
