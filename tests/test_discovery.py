@@ -56,6 +56,7 @@ def test_a_flag_or_a_plugins_file_and_utf8_in_any_locale(way, tiny_archive, tmp_
     (tmp_path / "in.jsonl").write_text('{"source": "Grüße"}\n', encoding="utf-8")
     (tmp_path / "echo.py").write_text(
         "from allennlp_t5heads import T5HeadsPredictor\n"
+        "T5HeadsPredictor.predict_batch_json = lambda self, lines: lines\n"
         "T5HeadsPredictor.predict_json = lambda self, line: line\n"
     )
     arguments = ["predict", tiny_archive, "in.jsonl", "--output-file", "out.jsonl"]

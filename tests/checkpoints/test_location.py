@@ -119,7 +119,8 @@ def test_a_busy_hub_is_not_a_missing_model(monkeypatch, status, message):
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
-        api = huggingface_hub.HfApi(endpoint=f"http://127.0.0.1:{server.server_port}", token=False)
+        monkeypatch.setattr(location.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True, False)
+        api = huggingface_hub.HfApi(endpoint=f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(huggingface_hub, "HfApi", lambda: api)
         monkeypatch.setattr(location.constants, "HF_HUB_OFFLINE", False)
         with pytest.raises(InputError, match=message):

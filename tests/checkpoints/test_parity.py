@@ -64,7 +64,7 @@ def assert_same_greedy_text(name, reference, texts, steps):
         attention_mask=pad([torch.ones_like(row) for row in rows], batch_first=True),
         max_length=steps + 1,
         num_beams=1,
-        suppress_tokens=list(range(len(tokenizer), reference.config.vocab_size)) or None,
+        bad_words_ids=[[i] for i in range(len(tokenizer), reference.config.vocab_size)] or None,
     )
     expected_texts = tokenizer.decode(expected[:, 1:].tolist())
     assert len(set(expected_texts)) > 1

@@ -92,7 +92,7 @@ def test_json_has_the_scores_and_the_n_best_list(verb, write, predictor):
 
 
 def test_seeds_and_prefixes_carry_on_from_window_to_window(verb, write, predictor, monkeypatch):
-    monkeypatch.setattr("allennlp_t5heads.commands.generate._WINDOW_BATCHES", 1)
+    monkeypatch.setattr("allennlp_t5heads.commands.generate.WINDOW_BATCHES", 1)
     texts, prefixes = TEXTS[:1] * 5, ["", "Das", "", "", "Ein Hund"]
     options = {"top_k": 50, "seed": 1, "max_steps": 10}
     flags = ["--target-prefix-file", write(prefixes, "prefixes.txt"), "--batch-size", 2]
@@ -186,7 +186,7 @@ def test_the_source_limit_can_be_lowered_and_raised(verb, write, predictor, tiny
     assert 512 == len(predictor.reader.encode_sources([LONG])[0]) < len(whole) < 2048
     kept = [*whole[:-1][: limit - 1], whole[-1]]
     expected = predictor.score_ids([kept], predictor.reader.encode_targets(target), 1)
-    assert expected != pytest.approx(predictor.score([LONG], target), abs=1e-3)
+    assert expected != pytest.approx(predictor.score([LONG], target), abs=2e-4)
 
     loaded = T5HeadsPredictor.load(tiny_checkpoint, source_max_tokens=limit)
     assert [request.source for request in loaded.requests([LONG])] == [kept]

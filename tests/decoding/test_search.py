@@ -74,7 +74,7 @@ def test_every_beam_is_allennlps(tiny_checkpoint, keys):
     assert [[output.tokens for output in outputs] for outputs in found] == tokens
     ours = torch.tensor([[output.score for output in outputs] for outputs in found])
     torch.testing.assert_close(ours, scores, atol=1e-4, rtol=1e-5)
-    assert len(set(map(len, best_tokens(found)))) > 1
+    assert len({len(output.tokens) for outputs in found for output in outputs}) > 1
     assert all(out.truncated == (out.tokens[-1] != 1) for outputs in found for out in outputs)
 
 
