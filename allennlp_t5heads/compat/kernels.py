@@ -26,6 +26,8 @@ def _has_instructions(name: str) -> bool:
 # With these instructions, oneDNN multiplies many float32 rows 1.4 times as fast as torch's default
 # library. With others the default is level or ahead. Measuring would make runs differ in rounding.
 _ONEDNN_LEADS_ON_MANY_ROWS = _has_instructions("avx512_bf16") and not _has_instructions("amx_tile")
+# On the other processors with AVX-512, that library is a third faster on a step's packed products.
+_MKL_LEADS_ON_PACKED = _has_instructions("avx512") and not _ONEDNN_LEADS_ON_MANY_ROWS
 
 
 def on_cpu(tensor: Tensor) -> bool:
@@ -80,8 +82,29 @@ def product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tens
     return swapped.contiguous()
 
 
+def _mkl_packed(weight: Tensor, bias: Optional[Tensor]) -> Product:
+    multiply = torch.ops.mkl._mkl_linear.default
+    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+    # Told that it was packed for this many rows, the kernel reads only the original's shape.
+    shape = weight.new_empty(()).expand(weight.shape)
+    return lambda rows: multiply(rows, packed, shape, bias, rows.numel() // rows.size(-1))
+
+
+@lru_cache(maxsize=None)
+def _mkl_works() -> bool:
+    """Whether one packing serves any number of rows, which MKL does not promise."""
+    weight = torch.arange(200 * 300.0).view(200, 300) % 7
+    try:
+        multiply = _mkl_packed(weight, None)
+        return all(multiply(weight[:n]).equal(weight[:n] @ weight.t()) for n in (1, 3, 32, 200))
+    except (AttributeError, RuntimeError):
+        return False
+
+
 def packed_product(weight: Tensor, bias: Optional[Tensor]) -> Product:
     """`product` with a copy of the weight laid out once in the order that the kernel reads."""
+    if _MKL_LEADS_ON_PACKED and on_cpu(weight) and weight.dtype == torch.float32 and _mkl_works():
+        return _mkl_packed(weight, bias)
     if not has_onednn(weight):
         return lambda rows: F.linear(rows, weight, bias)
     packed = _onednn_pack(weight)

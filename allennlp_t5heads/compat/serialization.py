@@ -7,7 +7,7 @@ import pickle
 import types
 import zipfile
 from mmap import PAGESIZE
-from typing import Any, Dict, Union
+from typing import Any, Dict, Tuple, Union
 
 import numpy
 import torch
@@ -15,7 +15,7 @@ import torch
 _LOAD_OPTIONS = inspect.signature(torch.load).parameters
 _MADV_DONTNEED = 4
 # The top bits of a /proc/self/pagemap entry: the page is present, is swapped, is a file's.
-_ABSENT_OR_FROM_FILE = (0b000, 0b101)
+_ABSENT, _FROM_FILE = 0b000, 0b101
 _TENSOR_BUILDERS = {
     ("collections", "OrderedDict"),
     ("torch", "Size"),
@@ -57,20 +57,30 @@ def load_tensors(path: Union[str, os.PathLike], mmap: bool = False) -> Any:
     return torch.load(os.fspath(path), map_location="cpu", **options)
 
 
+def is_as_in_file(tensor: torch.Tensor) -> bool:
+    """Whether Linux says that nothing has written to the tensor's pages. It reads none of them."""
+    is_private = tensor.device.type == "cpu" and tensor.is_contiguous() and not tensor.is_shared()
+    if not (is_private and tensor.numel() and os.access("/proc/self/pagemap", os.R_OK)):
+        return False
+    first, last = (address // PAGESIZE for address in _addresses(tensor))
+    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        entries = os.pread(pagemap.fileno(), 8 * (last + 1 - first), 8 * first)
+    states = numpy.frombuffer(entries, numpy.uint64) >> numpy.uint64(61)
+    return len(states) > 0 and bool(((states == _ABSENT) | (states == _FROM_FILE)).all())
+
+
 def release_file_pages(tensor: torch.Tensor) -> None:
     """Take a tensor that is mapped from a file out of memory until it is next read.
 
     Its values stay. Any other tensor, or one that has been written to, is left as it is.
     """
-    if tensor.device.type != "cpu" or not os.access("/proc/self/pagemap", os.R_OK):
-        return
-    first = -(-tensor.data_ptr() // PAGESIZE)
-    count = (tensor.data_ptr() + tensor.numel() * tensor.element_size()) // PAGESIZE - first
-    if count < 1 or not tensor.is_contiguous():
-        return
-    with open("/proc/self/pagemap", "rb") as pagemap:
-        entries = numpy.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * first), numpy.uint64)
-    states = entries >> numpy.uint64(61)
-    if states.any() and numpy.isin(states, _ABSENT_OR_FROM_FILE).all():
-        start, size = ctypes.c_void_p(first * PAGESIZE), ctypes.c_size_t(count * PAGESIZE)
-        ctypes.CDLL(None).madvise(start, size, _MADV_DONTNEED)
+    if is_as_in_file(tensor):
+        first, last = _addresses(tensor)
+        start, stop = first + -first % PAGESIZE, (last + 1) // PAGESIZE * PAGESIZE
+        if start < stop:
+            size = ctypes.c_size_t(stop - start)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, _MADV_DONTNEED)
+
+
+def _addresses(tensor: torch.Tensor) -> Tuple[int, int]:
+    return tensor.data_ptr(), tensor.data_ptr() + tensor.numel() * tensor.element_size() - 1

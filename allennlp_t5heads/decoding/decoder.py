@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from allennlp_t5heads.attention.dot_product import DotProductAttention
 from allennlp_t5heads.compat.kernels import on_cpu
+from allennlp_t5heads.compat.serialization import is_as_in_file
 from allennlp_t5heads.decoding.output_layer import OutputLayer
 from allennlp_t5heads.decoding.packing import PackedLinear, is_packable
 from allennlp_t5heads.decoding.stepper import Stepper
@@ -106,7 +107,7 @@ class DecoderCache:
 def _state_of(module: EncoderDecoder) -> List[Any]:
     """A value that changes when the layers, their settings, their hooks or their weights do."""
     state: List[Any] = []
-    samples = []
+    samples = [torch.zeros(0, device=module.device)]
     for part in module.modules():
         settings = [value for value in vars(part).values() if type(value) in (bool, int, float)]
         adapters = [repr(vars(part).get(name)) for name in ("scaling", "_active_adapter")]
@@ -115,7 +116,10 @@ def _state_of(module: EncoderDecoder) -> List[Any]:
         if isinstance(part, nn.Linear):
             for weight in part.parameters(recurse=False):
                 state.append((id(weight), weight.device, weight.is_inference() or weight._version))
-                samples.append(_diagonal(weight.detach()))
+                if is_as_in_file(weight):  # Reading it would bring it back into memory.
+                    state.append(weight.data_ptr())
+                else:
+                    samples.append(_diagonal(weight.detach()))
     return [*state, torch.cat(samples).double().cpu().numpy().tobytes()]
 
 

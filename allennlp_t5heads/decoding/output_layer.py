@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from allennlp_t5heads.compat import kernels
+from allennlp_t5heads.compat.serialization import release_file_pages
 from allennlp_t5heads.decoding.int8 import Int8Matrix
 from allennlp_t5heads.decoding.packing import is_packable, packed, weights_of
 from allennlp_t5heads.decoding.top_tokens import group_columns, group_maxima, top
@@ -88,6 +89,7 @@ class Screen:
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
         self.matrix = matrix = Int8Matrix(weight, _ROTATION_BLOCK)
+        release_file_pages(weight)  # Only the rows of likely tokens are read again.
         # Shapes: [2, vocabulary] and [2, groups], the factors of ‖h‖ and of ‖h − ĥ‖
         self._bounds = torch.stack([matrix.errors + _FLOAT32_SLACK * matrix.norms, matrix.norms])
         self._group_bounds = group_maxima(self._bounds)

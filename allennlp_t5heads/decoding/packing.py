@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from allennlp_t5heads.compat import kernels
+from allennlp_t5heads.compat.serialization import release_file_pages
 from allennlp_t5heads.decoding.int8 import Int8Matrix
 from allennlp_t5heads.layers.linear import Linear, has_hooks, is_plain
 
@@ -43,6 +44,13 @@ def packed(layers: Sequence[nn.Module], precision: str) -> kernels.Product:
     bias = None
     if any(part is not None for part in biases):
         bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(weights, biases)])
+    multiply = _product(weight, bias, precision)
+    for original in weights:
+        release_file_pages(original)
+    return multiply
+
+
+def _product(weight: Tensor, bias: Optional[Tensor], precision: str) -> kernels.Product:
     if precision == "float32":
         return kernels.packed_product(weight, bias)
     multiply = Int8Matrix(weight, _ROTATION_BLOCK) if precision == "int8" else _bfloat16(weight)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from allennlp_t5heads.compat.serialization import load_tensors, release_file_pages
+from allennlp_t5heads.compat.serialization import is_as_in_file, load_tensors, release_file_pages
 
 pytestmark = pytest.mark.classic
 
@@ -45,7 +45,9 @@ def test_releasing_pages_frees_memory_and_changes_no_value(tmp_path):
     assert torch.equal(mapped, values) and resident_kilobytes(file) > 4000
     release_file_pages(mapped)
     assert resident_kilobytes(file) < 100 and torch.equal(mapped, values)
+    assert is_as_in_file(mapped) and not is_as_in_file(values.clone().share_memory_())
     mapped[5000] = values[5000] = -1
+    assert not is_as_in_file(mapped)
     for tensor in (mapped, values.clone()):
         release_file_pages(tensor)
         assert torch.equal(tensor, values)

@@ -92,6 +92,7 @@ def test_neighbours_change_nothing(tiny_checkpoint, precision):
 def test_without_kernels_the_result_is_the_same(predictor, own_predictor, monkeypatch):
     expected = greedy(predictor)
     monkeypatch.setattr(kernels, "_onednn_works", lambda dtype: False)
+    monkeypatch.setattr(kernels, "_mkl_works", lambda: False)
     monkeypatch.setattr(kernels, "HAS_FUSED_ATTENTION", False)
     assert greedy(own_predictor) == expected
 
