@@ -31,7 +31,8 @@ setup: .venv/.installed
 demo: setup
 	@test "$(filter file,$(origin TRAIN))" = "$(filter file,$(origin DEV))" || \
 	    { echo "Give both files: make demo TRAIN=train.tsv DEV=dev.tsv" >&2; exit 2; }
-	.venv/bin/python examples/demo.py --train "$(TRAIN)" --dev "$(DEV)"
+	@n=1; while test -e runs/demo-$$n; do n=$$((n + 1)); done; set -x; \
+	TRAIN="$(TRAIN)" DEV="$(DEV)" .venv/bin/allennlp train examples/demo.jsonnet -s runs/demo-$$n
 
 test:
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going test-current test-classic lint
@@ -61,4 +62,6 @@ bench: setup
 	@test -n "$(DATA)" || { echo "Say where the data is: make bench DATA=folder" >&2; exit 2; }
 	.venv/bin/pip install --quiet -c constraints/$(STACK).txt -e '.[bench]'
 	.venv/bin/python benchmarks/decode.py --data "$(DATA)"
+	.venv/bin/python benchmarks/search_options.py --data "$(DATA)"
 	.venv/bin/python benchmarks/train.py --data "$(DATA)"
+	.venv/bin/python benchmarks/lora.py --data "$(DATA)"
