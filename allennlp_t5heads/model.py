@@ -293,5 +293,4 @@ def _labels_to_rank(about: Dict[str, Any]) -> Tuple[str, ...]:
 
 def _request(source: Sequence[int], about: Dict[str, Any]) -> Request:
     ids = [] if about.get("blank") else source
-    choices = about.get("choices") or about.get("labels") or None
-    return Request(ids, choices, about.get("target_prefix"))
+    return Request(ids, about.get("choices"), about.get("target_prefix"), about.get("labels"))

@@ -156,7 +156,12 @@ class T5HeadsPredictor(Predictor):
         """What the search needs to know of each text."""
         pairs = list(map(self.reader.to_pair, _listed("texts", texts, dict)))
         return [
-            Request(ids if pair.source.strip() else [], pair.choices, pair.target_prefix)
+            Request(
+                ids if pair.source.strip() else [],
+                pair.choices,
+                pair.target_prefix,
+                self.reader.labels_for(pair),
+            )
             for pair, ids in zip(pairs, self.reader.encode_sources(pairs))
         ]
 

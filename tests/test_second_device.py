@@ -156,3 +156,20 @@ def test_command_runs_on_the_device(command, run_allennlp, tmp_path):
         result = run_allennlp(*(w.format(**paths) for w in command.split()), "--cuda-device", 0)
     assert result.returncode == 0, result.stderr[-3000:]
     assert_ran_on(device)
+
+
+@pytest.mark.parametrize("verb", ["prune --fraction 0.2", "resize --head-size 3"])
+def test_surgery_measures_on_the_device(verb, run_allennlp, tmp_path):
+    """The algebra on the weights stays on the CPU, which has float64."""
+    pairs = tmp_path / "pairs.tsv"
+    pairs.write_text("".join(f"{s}\t{t}\n" for s, t in zip(SOURCES, TARGETS)))
+
+    def perplexity(name, cuda_device):
+        files = [ARCHIVE, tmp_path / f"{name}.tar.gz", "--data", pairs, "--json"]
+        result = run_allennlp("t5heads", *verb.split(), *files, "--cuda-device", cuda_device)
+        return json.loads(result.stdout)["perplexity_after"]
+
+    with second_device() as device:
+        there = perplexity("there", 0)
+    assert device.operations["mm"] > 0
+    assert there == pytest.approx(perplexity("here", -1), rel=0.01)

@@ -109,6 +109,9 @@ class T5HeadsReader(DatasetReader):
         """The texts of `target_labels`."""
         return self._parts[None].labels
 
+    def labels_for(self, pair: Pair) -> Optional[List[str]]:
+        return self._part(pair.part).labels
+
     def for_training(self) -> "T5HeadsReader":
         """A copy that trains on every row, also on those that share a source."""
         return self._copy(Part.for_training, self._temperature)

@@ -14,6 +14,7 @@ class Request(NamedTuple):
     source: Sequence[int]  # empty for a blank text, which gets an empty output
     choices: Optional[Sequence[str]] = None
     target_prefix: Optional[str] = None
+    labels: Optional[Sequence[str]] = None  # the choices, unless it or the options have some
 
 
 class Output(NamedTuple):

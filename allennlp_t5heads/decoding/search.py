@@ -103,13 +103,13 @@ class Search:
             )
         tokenizer: Any = self.tokenizer  # There is one wherever there are choices or prefixes.
         find_path = lru_cache(maxsize=None)(partial(path_for, tokenizer, options))
-        for index, (source, choices, prefix) in enumerate(self.requests):
+        for index, (source, choices, prefix, labels) in enumerate(self.requests):
             if not source:
                 continue
             limit = options.max_steps
             if options.extra_steps is not None:
                 limit = min(limit, len(source) + options.extra_steps)
-            choices = options.choices if choices is None else choices
+            choices = choices or options.choices or labels
             prefix = prefixes[index] if prefix is None else prefix
             path = (
                 find_path(choices and tuple(choices), prefix, limit) if choices or prefix else None

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from allennlp.models.archival import load_archive
 from allennlp.predictors import Predictor
 
 from allennlp_t5heads import T5HeadsModel, T5HeadsPredictor
@@ -168,3 +169,11 @@ def test_a_line_may_narrow_the_labels_or_be_blank(predict):
         records, overrides={"dataset_reader.target_labels": ["Das Haus", "Wir gehen"]}
     )
     assert [out["predicted_text"] for out in outputs] == ["Haus", "", "Das Haus", "Wir gehen"]
+
+
+def test_generate_keeps_to_an_archives_labels(tiny_archive):
+    labels = ["kalt", "klein", "schön"]
+    archive = load_archive(tiny_archive, overrides={"dataset_reader.target_labels": labels})
+    predictor = T5HeadsPredictor.from_archive(archive)
+    assert set(predictor.generate(SOURCES)) <= set(labels)
+    assert predictor.generate(SOURCES[:1], choices=["Haus"]) == ["Haus"]
