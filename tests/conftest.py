@@ -1,6 +1,7 @@
 """Fixtures for every test: tiny checkpoints, a data file, a trained archive, and the command."""
 
 import json
+import signal
 import sys
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +12,12 @@ sys.path.insert(0, str(Path(__file__).parent))  # so that tests can import `supp
 
 import allennlp_t5heads  # noqa: E402, F401  (repairs AllenNLP before any test imports it)
 from support import checkpoints, commands, texts  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A shell makes its background jobs ignore SIGINT, which some tests send."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
