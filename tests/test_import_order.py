@@ -15,6 +15,7 @@ ROWS = [
     "training decoding metrics",
     "data",
     "checkpoints",
+    "task",
     "tokenization",
     "modules",
     "attention",

@@ -18,8 +18,8 @@ from allennlp_t5heads.data.records import (
     texts_at,
 )
 from allennlp_t5heads.data.tables import TABLE_EXTENSIONS, Table, is_table
-from allennlp_t5heads.data.template import Template
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.task import Template
 
 _KEPT_QUOTES = (
     "A cell is in double quotes, which are kept as text. If a spreadsheet or a CSV writer added "

@@ -15,8 +15,8 @@ from allennlp_t5heads.data.fields import TextInstance, TokenIdsField, UnsizedMet
 from allennlp_t5heads.data.pairs import Pair, PairFormat, in_chunks
 from allennlp_t5heads.data.paths import as_list
 from allennlp_t5heads.data.summary import Summary
-from allennlp_t5heads.data.template import Template
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.task import Template
 from allennlp_t5heads.tokenization import TextTokenizer
 
 
