@@ -74,9 +74,10 @@ class Task:
         """This task under the keys of the reader that an AllenNLP config predicts with."""
         reader = config.get("validation_dataset_reader") or config.get("dataset_reader") or {}
         if reader.get("type") == "interleaving":
-            own = {name: self._under_reader(keys) for name, keys in reader["readers"].items()}
-            return Task().updated({"parts": {name: task.to_json() for name, task in own.items()}})
-        task, data = self._under_reader(reader), config.get("train_data_path")
+            return self.updated({"parts": reader["readers"]})
+        if not _has_our_keys(reader):
+            return Task().updated({key: reader.get(key) for key in _STOCK_READER_KEYS})
+        task, data = self.updated(reader), config.get("train_data_path")
         if task.parts and isinstance(data, dict):  # It may name more, which have no keys.
             return task.updated({"parts": {name: {} for name in data}})
         return task
@@ -91,11 +92,6 @@ class Task:
             else:
                 self._state_in(reader)
         return config
-
-    def _under_reader(self, reader: Keys) -> "Task":
-        if _has_our_keys(reader):
-            return self.updated(reader)
-        return Task().updated({key: reader.get(key) for key in _STOCK_READER_KEYS})
 
     def _state_in(self, reader: Dict[str, Any]) -> None:
         old_parts, stated, defaults = reader.get("parts") or {}, self.to_json(), Task().to_json()

@@ -11,9 +11,9 @@ import pytest
 from allennlp_t5heads.data.findings import Findings
 from allennlp_t5heads.data.lines import RECORD_LIMIT
 from allennlp_t5heads.data.pairs import PairFormat
-from allennlp_t5heads.data.template import Template
 from allennlp_t5heads.data.texts import read_texts
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.task import Template
 
 PAIRS = [("Red, not blue", ["Rot; nicht blau"]), ("Green", ["緑"])]
 TSV = "Red, not blue\tRot; nicht blau\nGreen\t緑\n"
