@@ -1,5 +1,7 @@
 """Fixtures for every test: tiny checkpoints, a data file, a trained archive, and the command."""
 
+import atexit
+import gc
 import json
 import signal
 import sys
@@ -10,8 +12,13 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parent))  # so that tests can import `support`
 
+gc.disable()  # The imports make a million objects, and none of them is garbage.
 import allennlp_t5heads  # noqa: E402, F401  (repairs AllenNLP before any test imports it)
 from support import checkpoints, commands, texts  # noqa: E402
+
+gc.freeze()
+gc.enable()
+atexit.register(gc.unfreeze)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,7 +21,8 @@ def imported_by(result):
 def test_predict_leaves_the_slow_libraries_alone(allennlp_command, tiny_archive, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"source": "Hello"}\n')
     env = {"PYTHONPROFILEIMPORTTIME": 1}
-    result = allennlp_command("predict", tiny_archive, "in.jsonl", env=env, cwd=tmp_path)
+    arguments = ["predict", tiny_archive, "in.jsonl"]
+    result = allennlp_command(*arguments, env=env, cwd=tmp_path, fresh=True)
     assert "torch" in imported_by(result) and not SLOW & imported_by(result)
     assert "predicted_text" in result.stdout
 
@@ -31,7 +32,8 @@ def test_a_name_from_another_plugin_brings_it_in(allennlp_command, tiny_archive,
     config = json.loads(tiny_archive.with_name("config.json").read_text())
     reader = {"type": "interleaving", "readers": {"a": config["dataset_reader"], "b": unused}}
     overrides = {"validation_dataset_reader": config["dataset_reader"], "dataset_reader": reader}
-    result = allennlp_command("evaluate", tiny_archive, pairs_file, "-o", json.dumps(overrides))
+    arguments = ["evaluate", tiny_archive, pairs_file, "-o", json.dumps(overrides)]
+    result = allennlp_command(*arguments, fresh=True)
     assert result.returncode == 0 and "perplexity" in result.stdout, result.stderr[-3000:]
 
 

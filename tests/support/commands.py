@@ -1,4 +1,4 @@
-"""Two ways to run the `allennlp` command: in this process (quick), and in a real one."""
+"""Ways to run the `allennlp` command: in this process, in a forked one, and in a fresh one."""
 
 import contextlib
 import functools
@@ -8,6 +8,8 @@ import os
 import subprocess
 import sys
 from unittest import mock
+
+from support.fork_server import ForkedPython
 
 
 def run_allennlp(*args, env=None):
@@ -40,16 +42,37 @@ def run_allennlp(*args, env=None):
     return subprocess.CompletedProcess(argv, returncode, *texts)
 
 
-def allennlp_command(*args, env=None, cwd=None):
-    """Runs the command in a process of its own, as a user would."""
-    return subprocess.run(
-        [sys.executable, "-m", "allennlp", *map(str, args)],
-        env={**os.environ, **_as_strings(env)},
-        cwd=cwd,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-    )
+def allennlp_command(*args, **options):
+    """Runs the command in a process of its own, to its end."""
+    return run_python("-m", "allennlp", *args, **options)
+
+
+def start_allennlp(*args, **options):
+    """Starts the command in a process of its own, and returns its Popen."""
+    return start_python("-m", "allennlp", *args, **options)
+
+
+def run_python(*args, input="", **options):
+    with start_python(*args, **options) as process:
+        try:
+            texts = process.communicate(input)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, *texts)
+
+
+def start_python(*args, env=None, fresh=False, **options):
+    """A Popen with three pipes of text, for `"-m", module, ...` or `"-c", program, ...`.
+
+    A `fresh` interpreter takes seconds to start, and so does each of its workers. Ask for one only
+    to test what happens on import.
+    """
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    options = {**pipes, "encoding": "utf-8", "env": {**os.environ, **_as_strings(env)}, **options}
+    words = list(map(str, args))
+    if fresh:
+        return subprocess.Popen([sys.executable, *words], **options)
+    return ForkedPython(words, **options)
 
 
 @functools.lru_cache(maxsize=None)

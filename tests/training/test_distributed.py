@@ -1,11 +1,8 @@
-import multiprocessing
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
-import torch.multiprocessing
 from allennlp.common.util import find_open_port
 
 from allennlp_t5heads.compat.serialization import load_tensors
@@ -81,13 +78,8 @@ def test_two_nodes_take_the_steps_of_one_process(
 
 
 def test_the_processes_share_the_rows_and_recover_exactly(
-    tmp_path, tiny_checkpoint, odd_pairs, monkeypatch
+    tmp_path, tiny_checkpoint, odd_pairs, allennlp_command
 ):
-    # Workers forked from one server import AllenNLP once, and not four times.
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    multiprocessing.set_forkserver_preload(["allennlp_t5heads", "allennlp_models.generation"])
-    start = partial(torch.multiprocessing.start_processes, start_method="forkserver")
-    monkeypatch.setattr(torch.multiprocessing, "spawn", start)
     overrides = {
         "model.module.dropout": 0.2,
         "model.metrics": [],
@@ -97,8 +89,14 @@ def test_the_processes_share_the_rows_and_recover_exactly(
         "trainer.num_epochs": 1,
         "trainer.checkpointer.save_every_num_batches": 3,
     }
-    arguments = (tiny_checkpoint, odd_pairs, overrides)
-    whole = trained(tmp_path / "whole", *arguments, config="distributed")
+
+    def train(run, *flags):
+        arguments = train_arguments(run, tiny_checkpoint, overrides, "distributed")
+        result = allennlp_command(*arguments, *flags, env={"TRAIN": odd_pairs, "DEV": odd_pairs})
+        assert result.returncode == 0, result.stderr[-3000:]
+        return run
+
+    whole = train(tmp_path / "whole")
     state = load_tensors(whole / "training_state_e1_b0.th")
     assert state["learning_rate_scheduler"]["steps"] == 4  # one process would take 8
 
@@ -106,7 +104,7 @@ def test_the_processes_share_the_rows_and_recover_exactly(
     run = shutil.copytree(whole, tmp_path / "killed")
     (run / "random_state_w1_e1_b0.th").unlink()
     (run / "best.th").unlink()
-    trained(run, *arguments, "--recover", config="distributed")
+    train(run, "--recover")
 
     for rank in (0, 1):
         log = (run / f"out_worker{rank}.log").read_text()
