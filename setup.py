@@ -6,13 +6,15 @@ from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
 BOTH_STACKS = [
+    "filelock",
     "huggingface-hub",
     "ijson",
     "matplotlib",
     "more-itertools",
     "protobuf",
+    "pyarrow>=7",
     "regex",
-    "rouge-score",
+    "rouge-score>=0.1.2",
     "sacrebleu>=2.0",
     "safetensors",
     "sentencepiece",
@@ -47,7 +49,6 @@ CURRENT_STACK = [
     "nltk",
     "peft",
     "py-rouge",
-    "pyarrow",
     "pytest",
     "sacremoses",
     "scikit-learn",
