@@ -1,0 +1,72 @@
+"""Two models' scores on the same examples, with a paired bootstrap of their differences."""
+
+from typing import Dict, List, NamedTuple, Sequence
+
+import numpy
+
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.metrics.measures import Example
+from allennlp_t5heads.metrics.scorer import Score, Scorer, by_part
+
+SAMPLES = 1000
+SEED = 12345  # With these two, the samples are those of `sacrebleu --paired-bs`.
+_TAIL = 40  # One sample in 40 lies beyond each end of a 95% interval.
+
+
+class Difference(NamedTuple):
+    first: float
+    second: float
+    low: float  # with `high`, the 95% interval of second less first
+    high: float
+    p: float  # two-sided
+
+
+class Comparison(NamedTuple):
+    scores: Dict[str, Difference]
+    examples: int
+    agreement: float  # the percentage of examples with the same prediction
+    same_tokens: bool  # else both perplexities are for each of the first model's tokens
+
+
+def compare(
+    first: Sequence[Example],
+    second: Sequence[Example],
+    scorer: Scorer,
+    samples: int = SAMPLES,
+    seed: int = SEED,
+) -> Comparison:
+    """Both lists hold the same rows in the same order. Each part is resampled by itself."""
+    if not first or [e.part for e in first] != [e.part for e in second]:
+        raise InputError(
+            f"The first model reads {len(first):,} examples and the second {len(second):,}, so "
+            "they cannot be paired. Compare models whose readers take the same rows."
+        )
+    pairs = list(zip(first, second))
+    # A tokenizer with shorter pieces would otherwise win on perplexity by that alone.
+    second = [other._replace(tokens=one.tokens) for one, other in pairs]
+    ones, others = scorer.measure(first), scorer.measure(second)
+
+    sizes = {part: len(own) for part, own in by_part(first).items()}
+    generator = numpy.random.default_rng(seed)
+    gains: Dict[str, List[float]] = {name: [] for name in ones if name in others}
+    for _ in range(samples):
+        draw = {part: generator.choice(size, size) for part, size in sizes.items()}
+        for name, drawn in gains.items():
+            drawn.append(others[name].value(draw) - ones[name].value(draw))
+    return Comparison(
+        {name: _difference(ones[name], others[name], sorted(gains[name])) for name in gains},
+        len(pairs),
+        100 * sum(one.answer == other.answer for one, other in pairs) / len(pairs),
+        all(one.tokens == other.tokens for one, other in pairs),
+    )
+
+
+def _difference(first: Score, second: Score, gains: List[float]) -> Difference:
+    tail = len(gains) // _TAIL
+    against = min(sum(gain <= 0 for gain in gains), sum(gain >= 0 for gain in gains))
+    # A bootstrap is too sure of a few examples. If k differ, luck alone gives them all to one
+    # model in 2 cases of 2**k.
+    unequal = first.rows() != second.rows()
+    differing = int(unequal.reshape(len(unequal), -1).any(1).sum())
+    p = max(2 * (against + 1) / (len(gains) + 1), 2 * 0.5**differing)
+    return Difference(first.value(), second.value(), gains[tail], gains[-1 - tail], min(p, 1.0))
