@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401, I001 (these imports register classes, and the repairs must come first)
 from allennlp_t5heads import compat
-from allennlp_t5heads.training import checkpointer, schedule
+from allennlp_t5heads.training import checkpointer
 from allennlp_t5heads import commands, stock_model
 from allennlp_t5heads.attention import multi_head
 from allennlp_t5heads.attention.base import HeadAttention

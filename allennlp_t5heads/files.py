@@ -11,10 +11,11 @@ import os
 import re
 import shutil
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from errno import EEXIST, ENOTDIR, ENOTEMPTY
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Iterable, Iterator, Optional, Union
+from typing import Iterable, Iterator, Optional, Tuple, Union
 
 from allennlp_t5heads.errors import InputError
 
@@ -24,19 +25,11 @@ PathLike = Union[str, os.PathLike]
 Reads = Iterable[Optional[PathLike]]
 
 # All that `new_folder` may delete, even when forced: the files of a model or tokenizer of ours.
-_MODEL_FILES = {
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "added_tokens.json",
-    "config.json",
-    "generation_config.json",
-    "model.safetensors",
-    "pytorch_model.bin",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tokenizer.json",
-    "tokenizer_config.json",
-}
+_MODEL_FILES = set(
+    "adapter_config.json adapter_model.safetensors added_tokens.json config.json spiece.model "
+    "generation_config.json model.safetensors pytorch_model.bin special_tokens_map.json "
+    "t5heads.json tokenizer.json tokenizer_config.json".split()
+)
 # What else a model or run folder is read for. Its other files, such as earlier outputs, are not.
 _MODEL_PATTERNS = (
     "*.safetensors *.bin *.index.json *.th model.tar.gz meta.json vocabulary/*".split()
@@ -52,59 +45,60 @@ _NO_ROOM_TEXTS = re.compile(
 
 @contextmanager
 def new_file(
-    path: PathLike, force: bool = False, reads: Reads = (), keep_unfinished: bool = False
+    path: PathLike,
+    force: bool = False,
+    reads: Reads = (),
+    keep_unfinished: bool = False,
+    replace_old: bool = False,
 ) -> Iterator[Path]:
     """Yield a temporary path of the same name, which becomes `path` if the block succeeds.
 
-    If it fails, `keep_unfinished` saves whatever was written as NAME.partial.
+    If it fails, `keep_unfinished` saves whatever was written as NAME.partial. Unlike `force`,
+    `replace_old` replaces only the file that is there now, and none that is written meanwhile.
     """
-    path = Path(path)
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give the name of a file to write.")
-    if path.exists():
-        if not path.is_file():
-            raise InputError(f"{path} is not an ordinary file. Give the name of a file to write.")
+    path, name, old = Path(path), Path(path).name, _stamp(path)
+    if old and not path.is_file():
+        kind = "a folder" if path.is_dir() else "not an ordinary file"
+        raise InputError(f"{path} is {kind}. Give the name of a file to write.")
+    if old:
         refuse_to_overwrite(path, reads)
-        _require_force(path, force)
-    name = path.name
+        _require_force(path, force or replace_old)
     path = path.resolve() if path.is_symlink() else path
     with _staging_area(path) as staging:
+        result = staging / name
         try:
-            yield staging / name
+            yield result
         except BaseException:
-            if keep_unfinished:
-                _keep_unfinished(staging / name, path)
+            if keep_unfinished and result.is_file() and result.stat().st_size:
+                kept = _set_aside(result, f"{path}.partial")
+                logger.warning("%s was not written. The unfinished output is in %s.", path, kept)
             raise
-        if path.exists():
-            shutil.copymode(path, staging / name)
-        os.replace(staging / name, path)
+        with _unless_taken(path, result):
+            if path.is_file() and (force or _stamp(path) == old):
+                shutil.copymode(path, result)
+            elif result.exists():
+                path.touch(exist_ok=False)  # Of two commands, only one can create it.
+            os.replace(result, path)
 
 
 @contextmanager
 def new_folder(path: PathLike, force: bool = False, reads: Reads = ()) -> Iterator[Path]:
     """Yield an empty temporary folder, which becomes `path` if the block succeeds."""
-    path = Path(path)
-    if path.exists() and not path.is_dir():
-        raise InputError(f"{path} is a file. Give the name of a folder to write.")
-    path = path.resolve()
+    path = Path(path).resolve()
     if path in (Path.cwd(), *Path.cwd().parents):
         raise InputError(f"{path} holds the working directory. Give the name of a new folder.")
     for source in filter(None, reads):
         refuse_to_replace(source, path)
-    present = {entry.name for entry in path.iterdir()} if path.exists() else set()
-    if present - _MODEL_FILES:
-        raise InputError(
-            f"{path} already exists, and holds {min(present - _MODEL_FILES)}, which replacing it "
-            "would delete. Give the name of a new folder."
-        )
-    if present:
-        _require_force(path, force)
+    _check_folder(path, force)
     with _staging_area(path) as staging:
         (staging / "new").mkdir()
         yield staging / "new"
-        if path.exists():
-            os.replace(path, staging / "old")
-        os.replace(staging / "new", path)
+        with _unless_taken(path, staging / "new"):
+            if _check_folder(path, force):
+                os.replace(path, staging / "old")
+            with suppress(FileNotFoundError):
+                path.rmdir()
+            os.rename(staging / "new", path)  # It fails if another command was quicker.
 
 
 def refuse_to_overwrite(file: PathLike, reads: Reads) -> None:
@@ -147,25 +141,59 @@ def _belongs_to(file: Path, source: Path) -> bool:
     return len(texts) > 1 and any(map(file.samefile, texts))
 
 
+def _stamp(path: PathLike) -> Optional[Tuple[int, int, int]]:
+    status = os.stat(path) if os.path.exists(path) else None
+    return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _check_folder(path: Path, force: bool) -> bool:
+    """Refuse a folder that must stay, and say whether there are files to replace."""
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file. Give the name of a folder to write.")
+    present = set(os.listdir(path) if path.exists() else ())
+    others = present - _MODEL_FILES - ({"README.md"} if "t5heads.json" in present else set())
+    if others:
+        raise InputError(
+            f"{path} already exists, and holds {min(others)}, which replacing it would delete. "
+            "Give the name of a new folder."
+        )
+    _require_force(path, force or not present)
+    return bool(present)
+
+
 def _require_force(path: Path, force: bool) -> None:
     if not force:
         raise InputError(f"{path} already exists. Choose another name, or pass --force.")
 
 
-def _keep_unfinished(written: Path, path: Path) -> None:
-    if written.is_file() and written.stat().st_size:
-        names = (f"{path}.partial{number or ''}" for number in itertools.count())
-        name = next(name for name in names if not os.path.lexists(name))
-        os.replace(written, name)
-        logger.warning("%s was not written. The unfinished output is in %s.", path, name)
+@contextmanager
+def _unless_taken(path: Path, result: Path) -> Iterator[None]:
+    """If the block finds another's work in `path`, both that and the `result` are kept."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (EEXIST, ENOTDIR, ENOTEMPTY):
+            raise
+        raise InputError(
+            f"{path} already exists: something else wrote it while this command ran. It is "
+            f"untouched, and the result is in {_set_aside(result, f'{path}.new')}."
+        ) from error
+
+
+def _set_aside(written: Path, name: str) -> str:
+    names = (f"{name}{number or ''}" for number in itertools.count())
+    name = next(name for name in names if not os.path.lexists(name))
+    os.rename(written, name)
+    return name
 
 
 @contextmanager
 def _staging_area(path: Path) -> Iterator[Path]:
     # Beside the destination, because a rename is atomic only within one file system.
     path.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".partial-{path.name[:50]}-"
     try:
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as folder:
             yield Path(folder)
     except Exception as error:
         if lacks_room(error) and not isinstance(error, InputError):

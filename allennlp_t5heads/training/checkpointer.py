@@ -3,16 +3,12 @@
 import logging
 import os
 import random
-import shutil
 import time
 from typing import Any, Dict, List, Optional, Tuple, Union
 
 import numpy
 import torch
-import torch.distributed as dist
-from allennlp.common.file_utils import hardlink_or_copy
-from allennlp.common.util import is_distributed
-from allennlp.training import Checkpointer, GradientDescentTrainer
+from allennlp.training import Checkpointer
 from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_t5heads.checkpoints.weight_files import first_not_finite
@@ -58,7 +54,6 @@ class AtomicCheckpointer(Checkpointer):
         )
         self._keep_from_best = keep_from_best
         self._random_state = RANDOM_STATE.format(rank=self._rank)
-        self._latest: Optional[Point] = None
         self._order_at_start = self._order_after_batch = random.getstate()
 
     @property
@@ -88,8 +83,7 @@ class AtomicCheckpointer(Checkpointer):
         checkpoint = trainer.get_checkpoint_state()  # None where another process saves the model
         if checkpoint is not None:
             _refuse_weights_that_are_not_finite(trainer.model)
-            state = {**checkpoint.trainer_state, **_pending_steps(trainer)}
-            files[TRAINING_STATE] = _without_numpy(state)
+            files[TRAINING_STATE] = _without_numpy(checkpoint.trainer_state)
             files[WEIGHTS] = checkpoint.model_state  # last: its arrival completes the checkpoint
         for kind, state in files.items():
             with new_file(self._run.path(point, kind), force=True) as temporary:
@@ -98,32 +92,25 @@ class AtomicCheckpointer(Checkpointer):
         self._prune(point, list(files))
 
     def find_latest_checkpoint(self) -> Optional[Tuple[str, str]]:
-        point = self._latest or max(self._run.whole_checkpoints(self._rank), default=None)
-        if point is None:
-            return None
-        return str(self._run.path(point)), str(self._run.path(point, TRAINING_STATE))
+        """The one last saved or loaded. Newer files may be left from before a recovery."""
+        point = self._last_save_num_epochs_completed, self._last_save_num_batches_in_epoch_completed
+        paths = self._model_state_path(*point), self._training_state_path(*point)
+        return paths if any(point) else None
 
     def load_checkpoint(self) -> Optional[TrainerCheckpoint]:
         """The trainer calls this as it starts, whether or not there is anything to recover."""
         self._order_at_start = random.getstate()
-        for leftover in self._run.folder.glob(".partial-*"):  # what a killed new_file leaves
-            shutil.rmtree(leftover, ignore_errors=True)
-        point = self._newest_that_all_processes_have()
+        run, point = self._run, self._run.resume_point()
         if point is None:
-            if self._run.points():
-                logger.warning("No checkpoint is whole, so training starts from the beginning.")
             return None
-
-        logger.info("Recovering from %s", self._run.path(point))
-        state = load_tensors(self._run.path(point, TRAINING_STATE))
-        weights = load_tensors(self._run.path(point))
-        self._restore_generators(load_tensors(self._run.path(point, self._random_state)))
+        logger.info("Recovering from %s", run.path(point))
+        if run.path(point, self._random_state).exists():
+            self._restore_generators(load_tensors(run.path(point, self._random_state)))
         self._note_latest(point)
-        self._take_pending_steps(point, state)
-        return TrainerCheckpoint(weights, state)
+        files = run.path(point), run.path(point, TRAINING_STATE)
+        return TrainerCheckpoint(*map(load_tensors, files))
 
     def _note_latest(self, point: Point) -> None:
-        self._latest = point
         self._last_save_time = time.time()
         self._last_save_num_epochs_completed = point.epochs
         self._last_save_num_batches_in_epoch_completed = point.batches
@@ -144,23 +131,6 @@ class AtomicCheckpointer(Checkpointer):
                 for stale in sorted(set(old) - set(wanted)):
                     run.delete_weights(stale)
 
-    def _newest_that_all_processes_have(self) -> Optional[Point]:
-        everyones = [self._run.whole_checkpoints(self._rank)]
-        if is_distributed():
-            everyones *= dist.get_world_size()
-            dist.all_gather_object(everyones, everyones[0])
-        return max(set.intersection(*map(set, everyones)), default=None)
-
-    def _take_pending_steps(self, point: Point, state: Dict[str, Any]) -> None:
-        """Do what the trainer does between saving a checkpoint and starting the next epoch."""
-        best = self._run.folder / f"best{self._run.suffix}.th"
-        if state["becomes_best"]:
-            with new_file(best, force=True) as temporary:
-                hardlink_or_copy(self._run.path(point), temporary)
-        # The recorded name lags one epoch behind, and is wrong if the folder has moved.
-        state["best_model_filename"] = str(best) if best.exists() else None
-        state["epochs_completed"] += state["epochs_cancelled"]
-
     def _generator_states(self, device: torch.device) -> Dict[str, Any]:
         on_gpu = device.type == "cuda"  # Each GPU has a generator of its own.
         return {
@@ -177,19 +147,6 @@ class AtomicCheckpointer(Checkpointer):
         torch.set_rng_state(states["cpu"])
         for device, state in states["cuda"].items():
             torch.cuda.set_rng_state(state, device)
-
-
-def _pending_steps(trainer: GradientDescentTrainer) -> Dict[str, Any]:
-    """What the trainer will do straight after this save, which a kill would make it forget."""
-    tracker = trainer._metric_tracker
-    epoch_ended = trainer._batches_in_epoch_completed == 0
-    is_best = epoch_ended and trainer._should_validate_this_epoch and tracker.is_best_so_far()
-    epochs_left = trainer._num_epochs - trainer._epochs_completed
-    return {
-        # With a moving average, best.th holds other weights than the checkpoint.
-        "becomes_best": is_best and trainer._moving_average is None,
-        "epochs_cancelled": epochs_left if tracker.should_stop_early() else 0,
-    }
 
 
 def _refuse_weights_that_are_not_finite(model: torch.nn.Module) -> None:

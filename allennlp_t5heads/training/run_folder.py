@@ -2,11 +2,18 @@
 
 import json
 import math
+import os
 import re
 import zipfile
+from contextlib import contextmanager, suppress
 from itertools import takewhile
+from multiprocessing.util import register_after_fork
 from pathlib import Path
-from typing import Any, Dict, Iterable, List, NamedTuple, Optional
+from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional
+
+import filelock
+import torch.distributed as dist
+from allennlp.common.util import is_distributed
 
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
@@ -15,6 +22,7 @@ from allennlp_t5heads.files import PathLike
 WEIGHTS = "model_state"
 TRAINING_STATE = "training_state"
 RANDOM_STATE = "random_state_w{rank}"
+LOCK = ".run.lock"
 
 
 class Point(NamedTuple):
@@ -33,18 +41,55 @@ class RunFolder:
         # Without this record, checkpoints on both sides of a deleted one would look consecutive.
         self._deleted = self.folder / f"deleted_checkpoints{suffix}.txt"
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system ends the lock with its process, so the file that a kill leaves is harmless."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock: Any = filelock.FileLock(str(self.folder / LOCK))
+        try:
+            held = lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise InputError(
+                f"{self.folder} is in use by a run that is still going. Wait for it, stop it, or "
+                "give another folder."
+            ) from None
+        if hasattr(lock, "_lock_file_fd"):  # An old filelock stays held by a loader's workers.
+            register_after_fork(lock, lambda lock: lock.is_locked and os.close(lock._lock_file_fd))
+        with held:
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    os.remove(self.folder / LOCK)
+
     def path(self, point: Point, kind: str = WEIGHTS) -> Path:
         return self.folder / f"{kind}_e{point.epochs}_b{point.batches}{self.suffix}.th"
 
     def points(self, kind: str = WEIGHTS) -> List[Point]:
         """The points that have a file of this kind, oldest first."""
-        return self._parse((file.name for file in self.folder.iterdir()), kind)
+        return self._parse((file.name for file in self.folder.glob("*.th")), kind)
 
-    def whole_checkpoints(self, rank: int) -> List[Point]:
-        """The points that this process can resume from: all three files are there, to the end."""
-        kinds = (WEIGHTS, TRAINING_STATE, RANDOM_STATE.format(rank=rank))
-        # torch writes zip files, whose index comes last.
-        return [p for p in self.points() if all(zipfile.is_zipfile(self.path(p, k)) for k in kinds)]
+    def resume_point(self) -> Optional[Point]:
+        """The newest checkpoint that is whole for every process. They must all ask together."""
+        rank = dist.get_rank() if is_distributed() else 0
+        everyones = [{point for point in self.points() if self._is_whole(point, rank)}]
+        if is_distributed():
+            everyones *= dist.get_world_size()
+            dist.all_gather_object(everyones, everyones[0])
+        return max(set.intersection(*everyones), default=None)
+
+    def has_states(self) -> bool:
+        return any(self.folder.glob(f"{TRAINING_STATE}_*.th"))
+
+    def refuse_to_start_again(self) -> None:
+        """For a run that has nothing to resume from, but may hold trained weights."""
+        has_best = any(self.folder.glob("best*.th")) or (self.folder / "model.tar.gz").exists()
+        if has_best or (self.points() and not self.has_states()):
+            raise InputError(
+                f"{self.folder} holds trained weights, but no whole checkpoint with its "
+                f"{TRAINING_STATE} file, so it cannot go on. Start a run in another folder with "
+                "this one's model as the base, or replace it with --force."
+            )
 
     def delete_weights(self, point: Point) -> None:
         with self._deleted.open("a", encoding="utf-8") as record:
@@ -88,6 +133,14 @@ class RunFolder:
             return json.loads(file.read_bytes()) if file.exists() else {}
         except ValueError as error:
             raise InputError(f"{file} is damaged ({error}). Delete it to skip it.") from None
+
+    def _is_whole(self, point: Point, rank: int) -> bool:
+        kinds = [WEIGHTS, TRAINING_STATE]
+        # AllenNLP's own checkpointer saves no generators.
+        if any(self.folder.glob(self.path(point, RANDOM_STATE.format(rank="*")).name)):
+            kinds.append(RANDOM_STATE.format(rank=rank))
+        # torch writes zip files, whose index comes last.
+        return all(zipfile.is_zipfile(self.path(point, kind)) for kind in kinds)
 
     def _epochs_saved(self) -> int:
         # An epoch's metrics are written before its checkpoint, so later ones may be cut off.

@@ -1,10 +1,12 @@
-"""Ctrl-C and SIGTERM let the current step finish, save a checkpoint, and then end the run."""
+"""Ctrl-C, SIGTERM and SIGHUP let the current step finish, save a checkpoint, and end the run."""
 
 import logging
+import multiprocessing
 import os
 import signal
 import threading
-from typing import Any, Dict, Set
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator, List
 
 import torch.distributed as dist
 from allennlp.common.util import SigTermReceived
@@ -13,7 +15,7 @@ from allennlp.training import GradientDescentTrainer, TrainerCallback
 
 logger = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class SaveOnSignal(TrainerCallback):
@@ -22,14 +24,14 @@ class SaveOnSignal(TrainerCallback):
     def __init__(self, serialization_dir: str) -> None:
         super().__init__(serialization_dir)
         self._process = os.getpid()
-        self._old_handlers: Dict[int, Any] = {}
-        self._received: Set[int] = set()
-        self._all_agree = self._is_stopping = self._is_saved = False
+        self._handlers = ExitStack()
+        self._received: List[int] = []
+        self._is_listening = self._all_agree = self._is_stopping = self._is_saved = False
 
     def on_backward(self, trainer: GradientDescentTrainer, *args: Any, **kwargs: Any) -> bool:
-        can_listen = threading.current_thread() is threading.main_thread()
-        if not self._old_handlers and trainer._checkpointer is not None and can_listen:
-            self._old_handlers = {s: signal.signal(s, self._note_signal) for s in STOP_SIGNALS}
+        if not self._is_listening and trainer._checkpointer is not None:
+            self._handlers.enter_context(_signals_go_to(self._note_signal))
+            self._is_listening = True
         # Every process passes here for every batch, so this is where they can agree to stop.
         self._all_agree = dist_reduce_sum(len(self._received)) > 0
         return False
@@ -45,12 +47,10 @@ class SaveOnSignal(TrainerCallback):
             )
         self._is_stopping = True
         # torch takes a worker that ends in KeyboardInterrupt for one that succeeded.
-        if signal.SIGINT in self._received and not trainer._distributed:
-            raise KeyboardInterrupt
-        raise SigTermReceived
+        raise SigTermReceived if trainer._distributed else _stop_for(self._received[0])
 
     def on_end(self, trainer: GradientDescentTrainer, *args: Any, **kwargs: Any) -> None:
-        try:
+        with self._handlers:
             # Only here has validation given back the weights that a moving average replaced.
             if self._is_stopping:
                 if not self._is_saved:
@@ -58,14 +58,46 @@ class SaveOnSignal(TrainerCallback):
                 logger.info("Saved a checkpoint after step %d.", trainer._total_batches_completed)
                 if trainer._distributed:
                     dist.barrier()
-        finally:
-            for number, handler in self._old_handlers.items():
-                signal.signal(number, handler)
-            self._old_handlers = {}
 
     def _note_signal(self, number: int, frame: Any) -> None:
         if number == signal.SIGTERM and os.getpid() != self._process:
             raise SigTermReceived  # A data loader ends its forked workers this way.
         if number == signal.SIGINT and number in self._received:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait.
-        self._received.add(number)
+        self._received.append(number)
+
+
+@contextmanager
+def signals_passed_on() -> Iterator[None]:
+    """For the process that starts the training processes: have them save and stop, and wait."""
+    received: List[int] = []
+
+    def pass_on(number: int, frame: Any) -> None:
+        received.append(number)
+        if not multiprocessing.active_children():
+            raise _stop_for(number)
+        for worker in multiprocessing.active_children():
+            worker.terminate()
+
+    try:
+        with _signals_go_to(pass_on):
+            yield
+    except Exception as error:
+        # A worker's error arrives as the text of its traceback.
+        if received or str(error).rstrip().endswith(SigTermReceived.__name__):
+            raise _stop_for(received[0] if received else signal.SIGTERM) from None
+        raise
+
+
+def _stop_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SigTermReceived(number)
+
+
+@contextmanager
+def _signals_go_to(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    with ExitStack() as undo:
+        for number in _STOP_SIGNALS if is_main_thread else ():
+            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                undo.callback(signal.signal, number, signal.signal(number, handler))
+        yield

@@ -1,57 +1,129 @@
-"""What AllenNLP's trainer does in addition for our models, whether or not a config asks."""
+"""AllenNLP's trainer with what our models need besides, whether or not a config asks."""
 
+import inspect
+import logging
+import re
 from functools import wraps
-from typing import Any, Dict
+from typing import Any, Dict, List, Tuple
 
-from allennlp.training import GradientDescentTrainer
+from allennlp.common.file_utils import hardlink_or_copy
+from allennlp.nn.parallel import DdpWrappedModel, TorchDdpAccelerator
+from allennlp.training import GradientDescentTrainer, Trainer
 
+from allennlp_t5heads.compat.saving import save_tensors
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import new_file
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
-from allennlp_t5heads.training.data_record import check_data_is_unchanged
 from allennlp_t5heads.training.report import Report
 from allennlp_t5heads.training.run_folder import RunFolder
 from allennlp_t5heads.training.stopping import SaveOnSignal
 
+logger = logging.getLogger(__name__)
+
 _stock_build = GradientDescentTrainer.from_partial_objects.__func__
-_stock_train = GradientDescentTrainer.train
-_stock_batch_outputs = GradientDescentTrainer.batch_outputs
+# Where a scheduler keeps what it made of `num_epochs`.
+_SCHEDULE_LENGTHS = ("num_epochs", "total_steps", "warmup_steps")
 
 
-def _is_ours(model: Any) -> bool:
-    return isinstance(getattr(model, "t5", None), EncoderDecoder)
+class _NotYetWrapped(TorchDdpAccelerator):
+    """torch's wrapper renames the weights and fixes which ones train, so it has to come last."""
+
+    def wrap_model(self, model: Any) -> Tuple[Any, DdpWrappedModel]:
+        return model.to(self.cuda_device), DdpWrappedModel(model)
 
 
-@wraps(_stock_build)  # Its signature is the config's schema.
-def _build(cls: type, model: Any, *args: Any, **kwargs: Any) -> GradientDescentTrainer:
-    try:
-        return _stock_build(cls, model, *args, **kwargs)
-    except ValueError as error:  # how optimisers and schedulers refuse a setting
-        if not _is_ours(model):
-            raise
-        raise InputError(f"A setting in `trainer` is wrong: {error}") from error
+@Trainer.register("gradient_descent", constructor="from_partial_objects", exist_ok=True)
+class RunTrainer(GradientDescentTrainer):
+    @classmethod
+    @wraps(_stock_build)  # Its signature is the config's schema.
+    def from_partial_objects(cls, model: Any, **keys: Any) -> Trainer:
+        if not isinstance(getattr(model, "t5", None), EncoderDecoder):
+            return GradientDescentTrainer.from_partial_objects(model, **keys)
+        for key in sorted(keys.keys() - {*inspect.signature(_stock_build).parameters}):
+            if key != "run_sanity_checks":  # AllenNLP's old name for run_confidence_checks
+                raise InputError(f"trainer.{key} is not a key of AllenNLP's trainer.")
+        _require_matches(model, "trainer.no_grad", keys.get("no_grad") or [])
+        penalties = getattr(model._regularizer, "_regularizers", [])
+        _require_matches(model, "model.regularizer", [pattern for pattern, _ in penalties])
+        wrapper = keys.get("ddp_accelerator")
+        if keys.get("distributed") and isinstance(wrapper, (TorchDdpAccelerator, type(None))):
+            wrapper = wrapper or TorchDdpAccelerator(cuda_device=keys["cuda_device"])
+            keys["ddp_accelerator"] = _NotYetWrapped(cuda_device=wrapper.cuda_device)
+        try:
+            trainer = _stock_build(cls, model, **keys)
+        except ValueError as error:  # how optimisers and schedulers refuse a setting
+            raise InputError(f"A setting in `trainer` is wrong: {error}") from error
+        if wrapper and wrapper is not keys["ddp_accelerator"]:
+            _, trainer._ddp_wrapped_model = wrapper.wrap_model(model)
+        # At the end, because a checkpoint stores the callbacks' states by position.
+        for kind in (Report, SaveOnSignal) if trainer._serialization_dir else ():
+            if not any(isinstance(callback, kind) for callback in trainer._callbacks):
+                trainer._callbacks.append(kind(trainer._serialization_dir))
+        return trainer
+
+    def train(self) -> Dict[str, Any]:
+        metrics = super().train()
+        if "epoch" not in metrics:  # A recovered run that had no epoch left knows only its best.
+            return {**RunFolder(self._serialization_dir).last_metrics(), **metrics}
+        return metrics
+
+    def batch_outputs(self, batch: Any, for_training: bool) -> Dict[str, Any]:
+        self.model.optimizer_steps = self._total_batches_completed
+        return super().batch_outputs(batch, for_training)
+
+    def _save_model_state(self, path: str) -> None:
+        """Never in place: the old file may be a link to a checkpoint, or in use."""
+        with new_file(path, force=True) as temporary:
+            save_tensors((self._ddp_wrapped_model or self.model).state_dict(), temporary)
+
+    def _maybe_restore_checkpoint(self) -> None:
+        schedule = getattr(self._learning_rate_scheduler, "__dict__", {})
+        lengths = {key: schedule[key] for key in _SCHEDULE_LENGTHS if key in schedule}
+        average = self._moving_average and self._moving_average.state_dict()
+        super()._maybe_restore_checkpoint()
+        schedule.update(lengths)
+        if average:  # AllenNLP would go on averaging the checkpoint's copy of the weights.
+            loaded = self._moving_average.state_dict()["shadows"]
+            for shadow, saved in zip(average["shadows"].values(), loaded.values()):
+                shadow.copy_(saved)
+            self._moving_average.load_state_dict(average)
+        epochs = self._start_after_epochs_completed
+        if epochs or self._start_after_batches_in_epoch_completed:
+            self._resume(epochs, at_epochs_end=not self._start_after_batches_in_epoch_completed)
+        elif self._serialization_dir:
+            RunFolder(self._serialization_dir).refuse_to_start_again()
+
+    def _resume(self, epochs: int, at_epochs_end: bool) -> None:
+        """Do what follows an epoch's checkpoint, since the run may have been killed before that."""
+        begun = epochs if at_epochs_end else epochs + 1
+        if self._num_epochs < begun:
+            raise InputError(
+                f"trainer.num_epochs is {self._num_epochs}, but this run has reached epoch {begun}."
+            )
+        if at_epochs_end and self._metric_tracker.should_stop_early():
+            logger.info("This run has used up its patience. Raise trainer.patience to go on.")
+            self._num_epochs = epochs
+        run, is_sharded = RunFolder(self._serialization_dir), self._checkpointer.state_is_sharded
+        # The name in the checkpoint lags one epoch behind, and is wrong if the folder has moved.
+        best = run.folder / (f"best_w{self._rank}.th" if is_sharded else "best.th")
+        is_best = at_epochs_end and run.metrics(epochs).get("best_epoch") == epochs - 1
+        self._best_model_filename = str(best) if is_best or best.exists() else None
+        if not is_best or not (self._primary or is_sharded):
+            return
+        if self._moving_average:
+            self._moving_average.assign_average_value()
+            self._save_model_state(str(best))
+            self._moving_average.restore()
+        else:
+            with new_file(best, force=True) as temporary:
+                hardlink_or_copy(self._checkpointer.find_latest_checkpoint()[0], temporary)
 
 
-def _train(trainer: GradientDescentTrainer) -> Dict[str, Any]:
-    if not _is_ours(trainer.model) or trainer._serialization_dir is None:
-        return _stock_train(trainer)
-    run = RunFolder(trainer._serialization_dir)
-    check_data_is_unchanged(run, writes=trainer._primary)
-    # At the end, because a checkpoint stores the callbacks' states by position.
-    for kind in (Report, SaveOnSignal):
-        if not any(isinstance(callback, kind) for callback in trainer._callbacks):
-            trainer._callbacks = [*trainer._callbacks, kind(str(run.folder))]
-    metrics = _stock_train(trainer)
-    if "epoch" not in metrics:  # A recovered run that had no epoch left knows only its best.
-        metrics = {**run.last_metrics(), **metrics}
-    return metrics
-
-
-def _batch_outputs(trainer: GradientDescentTrainer, *args: Any, **kwargs: Any) -> Dict[str, Any]:
-    if _is_ours(trainer.model):
-        trainer.model.optimizer_steps = trainer._total_batches_completed
-    return _stock_batch_outputs(trainer, *args, **kwargs)
-
-
-GradientDescentTrainer.from_partial_objects = classmethod(_build)
-GradientDescentTrainer.train = _train
-GradientDescentTrainer.batch_outputs = _batch_outputs
+def _require_matches(model: Any, key: str, patterns: List[str]) -> None:
+    names = [name for name, _ in model.named_parameters()]
+    for pattern in patterns:
+        try:
+            if not any(re.search(pattern, name) for name in names):
+                raise re.error(f"it matches no weight, such as {names[0]} or {names[-1]}")
+        except re.error as error:
+            raise InputError(f"{key} has the pattern {pattern!r}, but {error}.") from None

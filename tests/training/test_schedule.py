@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from allennlp_t5heads.training.schedule import LinearSchedule
+from allennlp_t5heads.training.optimizer import LinearSchedule
 
 
 def rates(steps, **keys):

@@ -76,17 +76,3 @@ def test_recovery_refuses_changed_data_until_told(tmp_path, tiny_checkpoint, pai
     assert f"has changed since this run began ({data})" in message
     (run / "data_digests.json").unlink()
     trained(run, tiny_checkpoint, data, SETTINGS, "--recover")
-
-
-def test_a_run_from_before_the_report_recovers_with_a_shipped_config(
-    tmp_path, tiny_checkpoint, pairs_file
-):
-    shipped = {"trainer.num_epochs": 1, "model.metrics": []}
-    callbacks = [
-        {"type": "console_logger", "should_log_inputs": False},
-        {"type": "tensorboard", "summary_interval": 10, "should_log_parameter_statistics": False},
-    ]
-    run = tmp_path / "run"
-    trained(run, tiny_checkpoint, pairs_file, {**shipped, "trainer.callbacks": callbacks})
-    trained(run, tiny_checkpoint, pairs_file, shipped, "--recover")
-    assert json.loads((run / "config.json").read_text())["trainer"]["callbacks"] == callbacks

@@ -7,7 +7,7 @@ from types import ModuleType
 from allennlp import commands
 from allennlp.commands import Subcommand
 
-from allennlp_t5heads.commands.stock import archives, evaluate, others, predict, train  # noqa: F401
+from allennlp_t5heads.commands.stock import archives, config, evaluate, predict, train  # noqa: F401
 
 
 def _replace(name: str, module: ModuleType) -> None:
@@ -35,4 +35,4 @@ _replace("train", train)
 _replace("predict", predict)
 _replace("evaluate", evaluate)
 for _name in ("find-lr", "build-vocab", "count-instances"):
-    _replace(_name, others)
+    _replace(_name, config)

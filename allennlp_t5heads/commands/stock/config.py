@@ -1,20 +1,30 @@
-"""Reads a command's config, and keeps --force from destroying what the config names."""
+"""Reads a command's config, and refuses what would fail late or let --force destroy an input."""
 
 import argparse
 import re
-from pathlib import Path
-from typing import List
+from pathlib import Path, PureWindowsPath
+from typing import Any, Dict, List
 
 from allennlp.common import Params
 
 from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.commands.ownership import is_our_config
-from allennlp_t5heads.commands.stock.checks import check_training
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, refuse_to_overwrite, refuse_to_replace
+from allennlp_t5heads.training.run_folder import LOCK, RunFolder
 
 _NAMES_A_FILE = re.compile("path|file|directory|model_name")
+_COUNTS = re.compile(
+    "batch_size|batches_per_epoch|max_instances_in_memory|max_tokens|num_epochs"
+    "|num_gradient_accumulation_steps"
+)
+
+
+def run(args: argparse.Namespace) -> None:
+    """`find-lr`, `build-vocab` and `count-instances` only need their config checked."""
+    checked_config(args)
+    args.stock_run(args)
 
 
 def checked_config(args: argparse.Namespace) -> Params:
@@ -25,16 +35,20 @@ def checked_config(args: argparse.Namespace) -> Params:
         raise InputError(f"the config or its overrides cannot be read. {reason}") from error
     if is_our_config(params.params):
         terminal.make_readable()
-        check_training(params)
+        check_counts(params)
+        _check_training(params.params)
     if getattr(args, "force", False):
         if hasattr(args, "output_path"):
             refuse_to_overwrite(args.output_path, [args.param_path, *_files_named(params)])
         else:
-            _refuse_to_delete_inputs(Path(args.serialization_dir), Path(args.param_path), params)
+            _check_before_deleting(Path(args.serialization_dir), Path(args.param_path), params)
     return params
 
 
-def _refuse_to_delete_inputs(folder: Path, config: Path, params: Params) -> None:
+def _check_before_deleting(folder: Path, config: Path, params: Params) -> None:
+    if (folder / LOCK).exists():
+        with RunFolder(folder).locked():
+            pass  # No run is still going there.
     # A run's own config.json is written again, so it is not lost.
     is_rewritten = config.resolve() == folder.resolve() / "config.json"
     for source in [Path.cwd(), None if is_rewritten else config, *_files_named(params)]:
@@ -47,3 +61,55 @@ def _files_named(params: Params) -> List[PathLike]:
     reader = params.params.get("dataset_reader")
     data = [file for value in named for file in files_of(value, reader)]
     return [*data, *(value for value in named if isinstance(value, str))]
+
+
+def check_counts(config: Params) -> None:
+    for key, value in config.as_flat_dict().items():
+        if _COUNTS.fullmatch(key.split(".")[-1]) and isinstance(value, (int, float)) and value < 1:
+            raise InputError(f"{key} is {value}, but must be at least 1.")
+
+
+def _check_training(config: Dict[str, Any]) -> None:
+    patterns = config.get("include_in_archive") or []
+    if not isinstance(patterns, list) or not all(map(_stays_inside, patterns)):
+        raise InputError(
+            f"include_in_archive is {patterns!r}, but must list names relative to the run folder "
+            'and inside it, such as ["*.png"]. An absolute path or ".." is not archived.'
+        )
+    if config.get("distributed") and config.get("evaluate_on_test"):
+        # AllenNLP would test in one process after the others have left, and fail before archiving.
+        raise InputError(
+            "evaluate_on_test does not work with distributed training. Remove it, and run "
+            "`allennlp evaluate` on the archive afterwards."
+        )
+    distributed = _block(config.get("distributed"))
+    if _block(distributed.get("ddp_accelerator")).get("type") == "fairscale_fsdp":
+        if -1 in distributed.get("cuda_devices", ()):
+            raise InputError("fairscale_fsdp cannot shard across CPUs. Remove ddp_accelerator.")
+    trainer = _block(config.get("trainer"))
+    optimizer = _block(trainer.get("optimizer"))
+    scheduler = _block(trainer.get("learning_rate_scheduler")).get("type")
+    callbacks = [_block(callback).get("type") for callback in trainer.get("callbacks") or []]
+    if optimizer.get("type") == "sparse_adam":
+        raise InputError("sparse_adam needs sparse gradients, which T5 lacks. Use t5heads_adamw.")
+    if optimizer.get("type") == "huggingface_adafactor" and optimizer.get("relative_step", True):
+        if optimizer.get("lr") is not None or scheduler not in (None, "t5heads_linear"):
+            raise InputError(
+                "huggingface_adafactor chooses its own learning rate. To set or schedule one, "
+                'give it "lr", "relative_step": false and "scale_parameter": false.'
+            )
+    if "mixed_precision_backward" in callbacks and not trainer.get("use_amp"):
+        raise InputError(
+            "The mixed_precision_backward callback is for float16, in which T5 overflows. "
+            'Remove it, and set model.precision to "bfloat16".'
+        )
+
+
+def _stays_inside(pattern: Any) -> bool:
+    path = PureWindowsPath(pattern if isinstance(pattern, str) else "")  # It knows both slashes.
+    return bool(path.parts) and not path.anchor and ".." not in path.parts
+
+
+def _block(value: Any) -> Dict[str, Any]:
+    """A config may give a type's name in place of its block."""
+    return value if isinstance(value, dict) else {"type": value}

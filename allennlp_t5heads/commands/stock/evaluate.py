@@ -14,7 +14,7 @@ from allennlp.evaluation.serializers import serializers
 from allennlp.training.util import get_batch_size
 from tqdm import tqdm
 
-from allennlp_t5heads.commands.stock.checks import check_counts
+from allennlp_t5heads.commands.stock.config import check_counts
 from allennlp_t5heads.commands.stock.shared import files_read, open_model, output_file
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import refuse_to_overwrite

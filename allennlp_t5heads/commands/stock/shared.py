@@ -44,4 +44,4 @@ def output_file(path: PathLike, reads: Reads, **options: bool) -> ContextManager
     path = Path(path)
     if str(path).startswith(("/dev/std", "/dev/fd/")) or path.is_fifo() or path.is_char_device():
         return nullcontext(path)
-    return new_file(path, force=True, reads=reads, **options)
+    return new_file(path, replace_old=True, reads=reads, **options)

@@ -1,0 +1,143 @@
+"""Starting a run, or going on with one, in a folder that no other run is using."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Dict, Iterator
+
+from allennlp.commands.train import train_model
+from allennlp.common import Params
+from allennlp.common.util import SigTermReceived
+from allennlp.data.vocabulary import NAMESPACE_PADDING_FILE
+from allennlp.training.util import make_vocab_from_params
+
+from allennlp_t5heads.data.paths import files_of
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import PathLike, new_file
+from allennlp_t5heads.training.run_folder import LOCK, RunFolder
+from allennlp_t5heads.training.stopping import signals_passed_on
+
+logger = logging.getLogger(__name__)
+
+# The beginnings of the keys that may change, because they leave the past as it was.
+_MAY_CHANGE = tuple(
+    "trainer.num_epochs trainer.patience trainer.checkpointer. test_data_path evaluate_on_test "
+    "include_in_archive distributed.primary_".split()
+)
+# What a kill leaves of the run's own files. Other commands may be writing in the folder too.
+_LEFTOVERS = (".partial-*.th-*", ".partial-model.tar.gz-*", "vocabulary/.partial-*")
+
+
+def train_run(
+    config: Params, folder: PathLike, recover: bool = False, force: bool = False, **flags: Any
+) -> None:
+    """AllenNLP's `train_model`, which takes the other `flags`."""
+    run = RunFolder(folder)
+    if recover and force:
+        raise InputError("--recover keeps a run and --force deletes it. Give only one of them.")
+    if recover and not (run.folder / "config.json").is_file():
+        raise InputError(f"{folder} has no config.json, so there is nothing to recover.")
+    with run.locked():
+        if not recover:
+            _make_empty(run.folder, force)
+        elif not _can_go_on(run, config.params):
+            logger.info("This run has already finished.")
+            return
+        _check_data(run, config.params)
+        old_config, old_points = run.read_json("config.json"), run.points()
+        _write_json(run.folder / "config.json", config.params)
+        try:
+            _train_in_ready_folder(config, run.folder, flags)
+        except Exception as error:
+            if recover and run.points() == old_points and not isinstance(error, SigTermReceived):
+                _write_json(run.folder / "config.json", old_config)
+            raise
+
+
+def _train_in_ready_folder(config: Params, folder: Path, flags: Dict[str, Any]) -> None:
+    """Only in recovery does AllenNLP accept a folder that holds a file, such as our lock."""
+    is_distributed, vocabulary = config.params.get("distributed"), folder / "vocabulary"
+    if is_distributed and not (vocabulary / NAMESPACE_PADDING_FILE).exists():
+        shutil.rmtree(vocabulary, ignore_errors=True)
+        make_vocab_from_params(config.duplicate(), folder, flags.get("dry_run", False))
+    with signals_passed_on() if is_distributed else nullcontext():
+        train_model(config, str(folder), recover=True, **flags)
+
+
+def _make_empty(folder: Path, force: bool) -> None:
+    for entry in [entry for entry in folder.iterdir() if entry.name != LOCK]:
+        if not force:
+            raise InputError(
+                f"{folder} already exists and is not empty. Pass --recover to go on with its run, "
+                "or --force to delete it."
+            )
+        (shutil.rmtree if entry.is_dir() and not entry.is_symlink() else os.remove)(entry)
+
+
+def _can_go_on(run: RunFolder, config: Dict[str, Any]) -> bool:
+    """False for a finished run whose training states have been deleted."""
+    changed = list(_changed_keys(run.read_json("config.json"), config))
+    fixed = [key for key in changed if not key.startswith(_MAY_CHANGE)]
+    if fixed:
+        raise InputError(
+            f"This run began with another {', '.join(fixed)}, which cannot change in recovery. "
+            f"Give {run.folder / 'config.json'} as the config, or start a new run from its model."
+        )
+    if not run.has_states():
+        is_finished = all((run.folder / name).exists() for name in ("metrics.json", "model.tar.gz"))
+        if is_finished and not changed:
+            return False
+        run.refuse_to_start_again()
+    for leftover in [path for pattern in _LEFTOVERS for path in run.folder.glob(pattern)]:
+        shutil.rmtree(leftover)
+    return True
+
+
+def _changed_keys(old: Any, new: Any, *path: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in sorted({*old, *new}):
+            yield from _changed_keys(old.get(key), new.get(key), *path, key)
+    elif old != new:
+        yield ".".join(path)
+
+
+def _check_data(run: RunFolder, config: Dict[str, Any]) -> None:
+    """Recovery skips batches by count, so it needs the files that the run began with."""
+    record = run.folder / "data_digests.json"
+    digests = {role: _digests(config, role) for role in ("train", "validation")}
+    recorded = run.read_json(record.name) if run.points() else {}
+    if not recorded:
+        return _write_json(record, digests)
+    train, validation = (
+        ", ".join(sorted(dict(files.items() ^ recorded[role].items())))
+        for role, files in digests.items()
+    )
+    if train:
+        raise InputError(
+            f"The training data has changed since this run began ({train}), so recovery would "
+            "skip the wrong batches. Put the old data back, or start a new run. To go on "
+            f"regardless, delete {record}."
+        )
+    if validation:
+        logger.warning("%s has changed, so earlier scores do not compare with later.", validation)
+
+
+def _digests(config: Dict[str, Any], role: str) -> Dict[str, str]:
+    reader = config.get(f"{role}_dataset_reader") or config.get("dataset_reader")
+    digests = {}
+    for path in files_of(config.get(f"{role}_data_path"), reader):
+        digest = hashlib.sha256()
+        with open(path, "rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+        digests[str(path)] = digest.hexdigest()
+    return digests
+
+
+def _write_json(path: Path, value: Any) -> None:
+    with new_file(path, force=True) as temporary:
+        temporary.write_text(json.dumps(value, indent=4), encoding="utf-8")
