@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="TOKEN",
-        help=r"tokens to add; '\n' stands for a line break and '\t' for a tab",
+        help=r"tokens to add; '\n' stands for a line break, '\t' for a tab and ' ' for runs of spaces",
     )
     text_options.add_texts(parser, required=False)
 
@@ -38,11 +38,13 @@ def run(args: argparse.Namespace) -> None:
     new = add_tokens(old, wanted + missing)
 
     added = new.tokenizer.spec.tokens[len(old.tokenizer) :]
-    known = [token for token in wanted if token not in added]
+    keeps_runs = " " in wanted + missing
+    known = [token for token in wanted if token not in [*added, " "]]
     before, after = old.geometry.vocab_size, new.geometry.vocab_size
     report = {
         "added": {token: new.tokenizer.spec.ids[token] for token in added},
         "already_present": known,
+        "runs_of_spaces": keeps_runs,
         "vocab_size_before": before,
         "vocab_size_after": after,
     }
@@ -50,6 +52,7 @@ def run(args: argparse.Namespace) -> None:
     lines = [
         vocabulary_options.write(new, args),
         f"added       {len(added):,} token(s){': ' if added else ''}{shown}",
+        *(["spaces      runs of them are kept"] if keeps_runs else []),
         *([f"had already {' '.join(map(repr, known))}"] if known else []),
         f"rows        {before:,} -> {after:,}, of which {after - len(new.tokenizer):,} are spare",
     ]

@@ -22,7 +22,9 @@ class SpanCorruption:
         source_limit: Optional[int],
         target_limit: Optional[int],
     ) -> None:
-        given = {"density": 0.15, "mean_length": 3, **keys} if isinstance(keys, dict) else {}
+        # As in pretraining, where ByT5's spans were 20 bytes long.
+        usual = {"density": 0.15, "mean_length": 20 if tokenizer.spec.model is None else 3}
+        given = {**usual, **keys} if isinstance(keys, dict) else {}
         numbers = [value for value in given.values() if type(value) in (int, float)]
         if not (len(given) == len(numbers) == 2 and 0 < numbers[0] < 1 and numbers[1] >= 1):
             raise InputError(

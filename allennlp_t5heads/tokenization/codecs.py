@@ -5,6 +5,7 @@ A codec encodes texts, decodes tokens, and spells a token as the bytes that it a
 
 import json
 import re
+from dataclasses import replace
 from itertools import groupby
 from typing import Callable, Iterable, List, Sequence, Union
 
@@ -20,7 +21,9 @@ from allennlp_t5heads.compat.tokenizers import (
 )
 from allennlp_t5heads.tokenization.spec import (
     BYTE_PIECES,
+    BYTE_SENTINELS,
     SPACE,
+    AddedToken,
     TokenizerSpec,
     is_format_1,
     steps_of,
@@ -90,19 +93,18 @@ class TokenizersCodec:
 class ByteCodec:
     def __init__(self, spec: TokenizerSpec):
         first = spec.ids["<0x00>"]
+        spec = replace(spec, added=[*spec.added, *map(AddedToken, BYTE_SENTINELS)])
         self._encode = _with_added_tokens(spec, lambda text: [first + b for b in text.encode()])
-        self._end = [spec.ids[spec.eos_token]]
+        self._eos_id = spec.ids[spec.eos_token]
 
     def encode(self, texts: Sequence[str]) -> List[List[int]]:
-        return [
-            ids if ids[-1:] == self._end else ids + self._end for ids in map(self._encode, texts)
-        ]
+        return [[*self._encode(text), self._eos_id] for text in texts]
 
     def decode(self, tokens: List[str]) -> str:
         return b"".join(map(self.spell, tokens)).decode(errors="ignore")
 
     def spell(self, token: str) -> bytes:
-        return BYTE_PIECES.get(token) or token.encode()
+        return token.encode() if token in BYTE_SENTINELS else BYTE_PIECES.get(token, token.encode())
 
 
 def codec_for(spec: TokenizerSpec) -> Union[SentencePieceCodec, TokenizersCodec, ByteCodec]:

@@ -14,11 +14,12 @@ from allennlp_t5heads.tokenization.spec import (
     AddedToken,
     TokenizerSpec,
     parse_spiece,
+    replacing,
+    shielded,
     template,
 )
 
 _BREAK = "\ufff0"  # an unassigned character that ends a grapheme
-_FIRST_STAND_IN = 0x10F000  # private use
 
 
 def as_tokenizer_json(spec: TokenizerSpec, model: bytes) -> Json:
@@ -34,7 +35,7 @@ def as_tokenizer_json(spec: TokenizerSpec, model: bytes) -> Json:
     settings = proto.normalizer_spec
     normalizers = _character_map(settings, own) if settings.precompiled_charsmap else []
     if settings.remove_extra_whitespaces:
-        normalizers.append(_replace(r"\A +| +\z| (?= )", ""))
+        normalizers.append(replacing(r"\A +| +\z| (?= )", ""))
     spaces = {
         "type": "Metaspace",
         "replacement": SPACE,
@@ -49,10 +50,10 @@ def as_tokenizer_json(spec: TokenizerSpec, model: bytes) -> Json:
         # Metaspace would put a space after each of these. They are normalised too, so they must
         # not gain the first space. No step may follow: the library fails after such an insertion.
         bare = "|".join(re.escape(name) for name in whole if name[0] != SPACE)
-        normalizers += [_replace(" ", SPACE), _replace(rf"\A(?!(?:{bare})\z)", SPACE)]
+        normalizers += [replacing(" ", SPACE), replacing(rf"\A(?!(?:{bare})\z)", SPACE)]
     else:
         if settings.add_dummy_prefix:  # Metaspace adds none to a text that begins with a space
-            normalizers.append(_replace(rf"\A[ {SPACE}]", "  "))
+            normalizers.append(replacing(rf"\A[ {SPACE}]", "  "))
         splitters.insert(0, {**spaces, "split": not any(SPACE in t[1:] for t in spec.tokens)})
     stages = {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
@@ -104,19 +105,19 @@ def _character_map(settings: Any, own_symbols: List[str]) -> List[Json]:
     """
     rules = settings.precompiled_charsmap
     steps = [
-        _replace(
+        replacing(
             r"(?!\A)(?=[\p{M}\u0e33\u0eb3\u200c\u200d\uff9e\uff9f\x{1f3fb}-\x{1f3ff}\n])", _BREAK
         ),
         {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(rules).decode()},
     ]
     normalize = Precompiled(rules).normalize_str
     if normalize("e\u0301") == "é":
-        steps += [_replace(_composing_break(), ""), {"type": "NFC"}]
-    steps.append(_replace(_BREAK, ""))
+        steps += [replacing(_composing_break(), ""), {"type": "NFC"}]
+    steps.append(replacing(_BREAK, ""))
     # SentencePiece leaves its user-defined symbols alone, such as an added line break.
     changed = [name for name in own_symbols if normalize(name) != name.replace(SPACE, " ")]
-    for code, name in enumerate(changed, _FIRST_STAND_IN):
-        steps = [_replace(re.escape(name), chr(code)), *steps, _replace(chr(code), name)]
+    for number, name in enumerate(changed):
+        steps = shielded(steps, re.escape(name), name, number)
     return steps
 
 
@@ -128,7 +129,3 @@ def _composing_break() -> str:
     before = "".join(sorted({character for letter in parts for character in letter[:-1]}))
     after = "".join(sorted({character for letter in parts for character in letter[1:]}))
     return f"(?<=[{re.escape(before)}]){_BREAK}(?=[{after}])"
-
-
-def _replace(pattern: str, content: str) -> Json:
-    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}

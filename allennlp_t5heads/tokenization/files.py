@@ -46,17 +46,20 @@ _CONVERSION_KEY = "converted_from_spiece"
 def write_spec(spec: TokenizerSpec, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     named = {f"{role}_token": getattr(spec, f"{role}_token") for role in _USUAL_NAMES}
-    others = [t.content for t in spec.added if t.special and t.content not in named.values()]
-    appended = (
-        spec.tokens[len(model_tokens(spec.model)) :] if isinstance(spec.model, bytes) else others
-    )
+    others = [t for t in spec.added if t.special and t.content not in named.values()]
+    appended = [token.content for token in others]
+    if isinstance(spec.model, bytes):
+        appended = spec.tokens[len(model_tokens(spec.model)) :]
     settings = {
         # Under any T5 class, transformers 5 would rebuild the tokenizer from its pieces alone.
         "tokenizer_class": "PreTrainedTokenizerFast" if spec.model else "ByT5Tokenizer",
         **named,
         "extra_ids": sum(name.startswith("<extra_id_") for name in appended),
-        "additional_special_tokens": others,
-        "clean_up_tokenization_spaces": spec.clean_up_spaces,
+        # transformers 4.20 resets the flags of a token that is only named here.
+        "additional_special_tokens": [
+            {"__type": "AddedToken", **vars(t)} if t.lstrip else t.content for t in others
+        ],
+        "clean_up_tokenization_spaces": False,  # it would turn "bash ./run.sh" into "bash./run.sh"
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": spec.model_max_length,
     }
@@ -112,7 +115,6 @@ def read_spec(folder: Path) -> TokenizerSpec:
         pad,
         eos,
         unk,
-        clean_up_spaces=bool(settings.get("clean_up_tokenization_spaces")),
         model_max_length=settings.get("model_max_length"),
     )
     if isinstance(model, dict) and json.dumps(eos) not in json.dumps(model["post_processor"]):
@@ -189,7 +191,8 @@ def _read_vocab_and_merges(folder: Path, settings: Json) -> Tuple[Json, List[Jso
     """RoBERTa's byte-level tokenizer, which CodeT5 uses."""
     paths = (str(folder / name) for name in ("vocab.json", "merges.txt"))
     backend = ByteLevelBPETokenizer(*paths, add_prefix_space=bool(settings.get("add_prefix_space")))
-    description, ids = json.loads(backend.to_str()), backend.get_vocab()
+    description = json.loads(backend.to_str())
+    ids = description["model"]["vocab"]
     stages = {name: portable(description[name]) for name in (*_STAGES, "truncation")}
     stages["post_processor"] = template(["<s>"], "</s>", ids)
     listed: List[Json] = [{"content": "<s>"}, {"content": "<mask>", "lstrip": True}]

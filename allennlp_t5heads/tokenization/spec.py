@@ -10,6 +10,8 @@ from allennlp_t5heads.compat.tokenizers import Json, sentencepiece_schema
 SPACE = "▁"  # how SentencePiece writes a space
 SENTINEL = re.compile(SPACE + r"?<extra_id_(\d+)>")
 BYTE_PIECES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+# ByT5 was pretrained with its last bytes as sentinels. These are the ones that no UTF-8 text holds.
+BYTE_SENTINELS = list(BYTE_PIECES)[:0xF4:-1]
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,6 @@ class TokenizerSpec:
     pad_token: str = "<pad>"
     eos_token: str = "</s>"
     unk_token: Optional[str] = "<unk>"
-    clean_up_spaces: bool = False
     model_max_length: Optional[int] = None
 
     @cached_property
@@ -60,10 +61,8 @@ def parse_spiece(model: Any) -> Any:
 def edited_spiece(proto: Any) -> bytes:
     """The file for a parsed spiece.model whose pieces have been changed."""
     proto.trainer_spec.vocab_size = len(proto.pieces)
-    if hasattr(proto, "self_test_data"):
-        proto.ClearField(
-            "self_test_data"
-        )  # the library refuses a model that splits these otherwise
+    if hasattr(proto, "self_test_data"):  # the library refuses a model that splits these otherwise
+        proto.ClearField("self_test_data")
     return proto.SerializeToString()
 
 
@@ -85,6 +84,17 @@ def steps_of(stage: Optional[Json]) -> List[Json]:
         return [stage] if stage else []
     (steps,) = (value for value in stage.values() if isinstance(value, list))
     return [step for part in steps for step in steps_of(part)]
+
+
+def replacing(pattern: str, content: str) -> Json:
+    """The normaliser step that replaces each match of a regular expression."""
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+
+
+def shielded(steps: List[Json], pattern: str, content: str, number: int) -> List[Json]:
+    """Normaliser steps that never see `pattern`. It passes them as a private-use character."""
+    stand_in = chr(0xF0000 + number % 0xFFFE)
+    return [replacing(pattern, stand_in), *steps, replacing(stand_in, content)]
 
 
 def template(start: List[str], end: str, ids: Dict[str, int]) -> Json:

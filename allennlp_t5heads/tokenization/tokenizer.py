@@ -2,19 +2,27 @@
 
 import hashlib
 import shlex
+import unicodedata
+from collections import Counter
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Iterable, List, Sequence, Tuple, Union
+from typing import Any, Iterable, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.tokenization.codecs import codec_for
 from allennlp_t5heads.tokenization.files import TOKENIZER_FILES, read_spec, write_spec
-from allennlp_t5heads.tokenization.spec import SENTINEL, SPACE, TokenizerSpec
+from allennlp_t5heads.tokenization.spec import BYTE_SENTINELS, SENTINEL, SPACE, TokenizerSpec
 
-# What loses its spaces when a checkpoint sets `clean_up_tokenization_spaces`, as t5-small does.
-_SPACED_FORMS = [f" {form}" for form in (*".?!,", "' ", "n't", "'m", "'s", "'ve", "'re")]
+UNKNOWN = "\ufffd"  # how a text shows the unknown token
 ESCAPES = {"\n": r"\n", "\t": r"\t"}  # how `add-tokens` takes these on a command line
+
+
+class Change(NamedTuple):
+    """What becomes of a text that a model could not write as it stands."""
+
+    text: str  # as it comes back from its ids
+    cure: str  # the characters to give `add-tokens`, if any would help; a space stands for runs
 
 
 class TextTokenizer:
@@ -27,26 +35,25 @@ class TextTokenizer:
         self.pad_id = spec.ids[spec.pad_token]
         self.eos_id = spec.ids[spec.eos_token]
         self.unk_id = None if spec.unk_token is None else spec.ids[spec.unk_token]
-        *self.start_ids, last = self.encode([""])[0]
+        *self.start_ids, last = self._codec.encode([""])[0]
         if last != self.eos_id:
             raise InputError(f"The template in tokenizer.json must end with {spec.eos_token}.")
 
         found = [(int(m[1]), i) for i, m in enumerate(map(SENTINEL.fullmatch, spec.tokens)) if m]
-        self.sentinel_ids = frozenset(index for _, index in found)
         first_ids = dict(reversed(found))
+        # Those that the model was pretrained with, in their order.
         self.sentinels = [first_ids[number] for number in sorted(first_ids)]
+        if spec.model is None:
+            self.sentinels = [spec.ids[name] for name in BYTE_SENTINELS]
+        self.sentinel_ids = frozenset([*self.sentinels, *(index for _, index in found)])
         starts = [spec.ids[t.content] for t in spec.added if t.content == "<s>" and t.special]
-        self._markers = {self.pad_id, self.eos_id, self.unk_id, *self.start_ids, *starts}
+        self._markers = {self.pad_id, self.eos_id, *self.start_ids, *starts}
+        self._shown = [UNKNOWN if name == spec.unk_token else name for name in spec.tokens]
 
         # Some files drop the space before an added token. One longer than a character is taken
         # for a word, such as <sep>, and gets that space back.
         names = [token.content for token in spec.added if len(token.content) > 1]
-        self._spaced = {
-            name
-            for name in names
-            if spec.ids[name] not in self.sentinel_ids
-            and self.encode([f"a{name}"]) == self.encode([f"a {name}"])
-        }
+        self._spaced = {n for n in names if self.encode([f"a{n}"]) == self.encode([f"a {n}"])}
         self._space = next((name for name in (SPACE, "Ġ", "<0x20>") if name in spec.ids), "")
 
     @classmethod
@@ -62,22 +69,26 @@ class TextTokenizer:
 
     def encode(self, texts: Sequence[str]) -> List[List[int]]:
         """The ids of each whole text, after `start_ids` and closed by the end token."""
-        return self._codec.encode(texts)
+        return self._codec.encode(list(map(self.without_end, texts)))
+
+    def without_end(self, text: str) -> str:
+        """The text without an end token typed at its end, as data made for older tools has."""
+        end = self.spec.eos_token
+        while end in text and text.rstrip().endswith(end):
+            text = text.rstrip()[: -len(end)].rstrip()
+        return text
 
     def decode(self, id_lists: Iterable[Iterable[int]], keep_sentinels: bool = False) -> List[str]:
-        """The text of each row, without padding, start, end, unknown and sentinel tokens."""
+        """The text of each row, without padding, start, end and sentinel tokens."""
         hidden = self._markers if keep_sentinels else self._markers | self.sentinel_ids
         texts, size = [], len(self)
         for ids in id_lists:
             tokens: List[str] = []
             for name in (
-                self.spec.tokens[i] for i in map(int, ids) if 0 <= i < size and i not in hidden
+                self._shown[i] for i in map(int, ids) if 0 <= i < size and i not in hidden
             ):
                 tokens += [self._space, name] if tokens and name in self._spaced else [name]
             texts.append(self._codec.decode(tokens))
-        if self.spec.clean_up_spaces:
-            for form in _SPACED_FORMS:
-                texts = [text.replace(form, form.strip()) for text in texts]
         return texts
 
     def token_bytes(self) -> List[bytes]:
@@ -85,7 +96,7 @@ class TextTokenizer:
         hidden = self._markers | self.sentinel_ids
         return [
             b"" if index in hidden else b" " * (name in self._spaced) + self._codec.spell(name)
-            for index, name in enumerate(self.spec.tokens)
+            for index, name in enumerate(self._shown)
         ]
 
     def pieces(self, ids: Iterable[int]) -> List[str]:
@@ -112,6 +123,23 @@ class TextTokenizer:
         rows = self.encode(characters)
         return "".join(character for character, row in zip(characters, rows) if self.unk_id in row)
 
+    def changes(self, texts: Sequence[str]) -> List[Optional[Change]]:
+        """For each text, None if it comes back from its ids, or else how it changes.
+
+        White space at its ends does not count, nor how a letter and its accents are composed.
+        """
+        decoded = self.decode(self.encode(texts), keep_sentinels=True)
+        return [self._change(self.without_end(text), back) for text, back in zip(texts, decoded)]
+
+    def _change(self, text: str, back: str) -> Optional[Change]:
+        text, back = (unicodedata.normalize("NFC", each.strip()) for each in (text, back))
+        if text == back:
+            return None
+        for index in {*self._markers, self.unk_id} - {None}:  # typed in mid-text, past any cure
+            text = text.replace(self.spec.tokens[index], "\0")  # type: ignore[index]
+        lost = (Counter(text) - Counter(back)).keys() - {" ", "\0", SPACE}
+        return Change(back, " " * (text.count("  ") > back.count("  ")) + "".join(sorted(lost)))
+
     def dropped_whitespace(self, text: str) -> str:
         """Which of newline and tab this text holds and would not get back from its ids."""
         held = [character for character in "\n\t" if character in text]
@@ -129,7 +157,7 @@ class TextTokenizer:
 
 
 def add_tokens_remedy(model_name: str, characters: str, paths: Sequence[str] = ()) -> str:
-    """Advice for unknown characters: those in the files at `paths`, or else just these."""
+    """Advice for characters that are lost: those in the files at `paths`, or else just these."""
     typed = [ESCAPES.get(character, character) for character in characters]
     what = ["--data", *paths] if paths else ["--tokens", *typed]
     command = shlex.join(["allennlp", "t5heads", "add-tokens", model_name, "extended", *what])

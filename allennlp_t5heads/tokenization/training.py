@@ -27,7 +27,9 @@ def train_tokenizer(texts: Iterable[str], size: int, sentinels: int = 0) -> Text
     trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=special, show_progress=False)
     backend.train_from_iterator(texts, trainer)
 
-    learned = backend.get_vocab_size()
+    description = json.loads(backend.to_str())
+    ids = description["model"]["vocab"]
+    learned = len(ids)
     if learned == len(special):
         raise InputError("The data files hold no text to learn a tokenizer from.")
     if learned > size:
@@ -35,10 +37,9 @@ def train_tokenizer(texts: Iterable[str], size: int, sentinels: int = 0) -> Text
             f"--size {size} is too small: the data's distinct characters and the special tokens "
             f"alone need {learned}. Pass a larger size."
         )
-    description = json.loads(backend.to_str())
     names = ("truncation", "normalizer", "pre_tokenizer", "model", "decoder")
     stages = {name: portable(description[name]) for name in names}
-    stages["post_processor"] = template([], _EOS, backend.get_vocab())
+    stages["post_processor"] = template([], _EOS, ids)
     return TextTokenizer(TokenizerSpec(stages, list(map(AddedToken, special))))
 
 

@@ -10,6 +10,7 @@ from allennlp_t5heads.tokenization import TextTokenizer
 from support.readers import make_loader
 from support.runs import assert_same_weights
 from support.texts import PAIRS
+from support.tokenizer_files import sentencepiece_model
 
 LINES = [text for pair in PAIRS for text in pair]
 
@@ -26,14 +27,21 @@ def hidden_spans(source, target, sentinels):
     return [t for token in source[:-1] for t in spans.get(token, [token])], list(spans.values())
 
 
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    """T5's kind, with all 100 sentinels."""
+    folder = tmp_path_factory.mktemp("tokenizer")
+    (folder / "spiece.model").write_bytes(sentencepiece_model("t5"))
+    return TextTokenizer.load(folder)
+
+
 @pytest.mark.parametrize("density, mean_length", [(0.15, 3), (0.5, 8), (0.9, 1)])
-def test_the_share_the_lengths_and_the_order(make_checkpoint, density, mean_length):
-    tokenizer = TextTokenizer.load(make_checkpoint("byt5"))
+def test_the_share_the_lengths_and_the_order(tokenizer, density, mean_length):
     keys = {"density": density, "mean_length": mean_length}
     corruption = SpanCorruption(keys, tokenizer, "", 512, 512)
     lengths = Counter()
     for seed, size in enumerate([*range(2, 40), *[corruption.window] * 50]):
-        tokens = random.Random(seed).choices(range(3, 250), k=size)
+        tokens = random.Random(seed).choices(range(3, 100), k=size)
         source, target = corruption.corrupt(tokens, seed)
         restored, spans = hidden_spans(source, target, tokenizer.sentinels)
         assert restored == tokens and all(spans) and source[0] == tokens[0]
@@ -47,9 +55,16 @@ def test_the_share_the_lengths_and_the_order(make_checkpoint, density, mean_leng
         assert lengths[1] / sum(lengths.values()) == pytest.approx(1 / mean_length, abs=0.04)
 
 
-def test_the_default_window_is_t5s(make_checkpoint):
-    corruption = SpanCorruption({}, TextTokenizer.load(make_checkpoint("byt5")), "", 512, 512)
+def test_the_default_window_is_t5s(tokenizer):
+    corruption = SpanCorruption({}, tokenizer, "", 512, 512)
     assert (corruption.window, corruption.lengths(568)) == (568, (512, 114))
+
+
+def test_byt5_is_masked_as_in_its_pretraining(make_checkpoint):
+    corruption = SpanCorruption({}, TextTokenizer.load(make_checkpoint("byt5")), "", 1024, 512)
+    for side in corruption.corrupt([100] * corruption.window, seed=0):
+        assert [token for token in side if token != 100] == [*range(258, 249, -1), 1]
+    assert corruption.lengths(corruption.window) == (1024, 189)  # the ByT5 paper's
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])

@@ -27,7 +27,7 @@ AWKWARD = [
     "ﬁ …",
     "中文 x😀",
     "a<extra_id_0> b",
-    "a </s> b </s>",
+    "a </s> b",
 ]
 needs_transformers_5 = pytest.mark.skipif(
     transformers.__version__.startswith("4."), reason="transformers 4 treats odd spacing otherwise"
@@ -169,11 +169,37 @@ def test_token_bytes_join_to_the_decoded_text(folders, kind):
     assert joined == tokenizer.decode(rows)
 
 
-@pytest.mark.parametrize("kind, dropped", [("t5", "\n\t"), ("verbatim", ""), ("codet5", "")])
-def test_dropped_whitespace(folders, kind, dropped):
+@pytest.mark.parametrize(
+    "kind, text, change",
+    [
+        ("t5", " Gro\u0308ße <extra_id_0> a </s>", None),
+        ("t5", "a {b}", ("a \ufffdb\ufffd", "{}")),
+        ("t5", "a\tb\nc  d", ("a b c d", " \t\n")),
+        ("t5", "a </s> b", ("a b", "")),
+        ("mt5", "下雨，在家？", ("下雨,在家?", "，？")),
+        ("verbatim", "a\tb\nc  d，", None),
+        ("codet5", "a\tb\nc  d，", None),
+        ("byt5", "a\tb\nc  d，", None),
+    ],
+)
+def test_round_trip_names_what_would_cure_it(folders, kind, text, change):
+    assert TextTokenizer.load(folders[kind]).changes([text]) == [change]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_typed_end_token_is_the_only_one(folders, kind):
     tokenizer = TextTokenizer.load(folders[kind])
-    assert tokenizer.dropped_whitespace("a\tb\nc") == dropped
-    assert tokenizer.dropped_whitespace("a  b") == ""
+    texts = ["Haus </s>", "Haus</s>\n", "Haus </s> </s>"]
+    assert tokenizer.encode(texts) == tokenizer.encode(["Haus"] * 3)
+    assert list(map(tokenizer.without_end, texts)) == ["Haus"] * 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_unknown_token_is_shown(folders, kind):
+    tokenizer = TextTokenizer.load(folders[kind])
+    (ids,), unknown = tokenizer.encode(["Haus"]), [tokenizer.unk_id]
+    assert tokenizer.decode([ids[:-1] + unknown, unknown]) == ["Haus\ufffd", "\ufffd"]
+    assert tokenizer.token_bytes()[tokenizer.unk_id] == "\ufffd".encode()
 
 
 @pytest.mark.parametrize("without", [["tokenizer.json"], ["spiece.model"], ["spiece.model", "*_*"]])
@@ -273,14 +299,22 @@ def test_byt5_ids_are_bytes_plus_three(folders):
     assert len(tokenizer) == 384
 
 
-@pytest.mark.parametrize("kind", ["t5", "mt5", "umt5", "byt5"])
+@pytest.mark.parametrize("kind", ["t5", "mt5", "umt5"])
 def test_sentinels_are_hidden_unless_asked_for(folders, kind):
-    tokenizer = TextTokenizer.load(folders[kind])
-    rows = tokenizer.encode(["<extra_id_0> Haus"])
+    tokenizer, text = TextTokenizer.load(folders[kind]), "<extra_id_0> Haus <extra_id_1> ist"
+    rows = tokenizer.encode([text])
     assert rows[0][0] == tokenizer.sentinels[0]
     assert tokenizer.pieces(tokenizer.sentinels)[3].endswith("<extra_id_3>")
-    assert tokenizer.decode(rows)[0].strip() == "Haus"
-    assert tokenizer.decode(rows, keep_sentinels=True) == ["<extra_id_0> Haus"]
+    assert tokenizer.decode(rows)[0].split() == ["Haus", "ist"]
+    assert tokenizer.decode(rows, keep_sentinels=True) == [text]
+
+
+def test_byt5_has_the_sentinels_of_its_pretraining(folders):
+    tokenizer, text = TextTokenizer.load(folders["byt5"]), "<0xFF>a<0xFE><extra_id_0>"
+    assert tokenizer.sentinels == list(range(258, 247, -1))
+    rows = tokenizer.encode([text])
+    assert rows == [[258, 100, 257, 259, 1]]
+    assert tokenizer.decode(rows) + tokenizer.decode(rows, keep_sentinels=True) == ["a", text]
 
 
 def test_ids_that_only_the_model_has_are_dropped(folders):
@@ -289,12 +323,15 @@ def test_ids_that_only_the_model_has_are_dropped(folders):
     assert tokenizer.pieces([1, 9999]) == ["</s>", "<9999>"]
 
 
-@pytest.mark.parametrize("clean_up, text", [(None, "Is n't it ?"), (True, "Isn't it?")])
-def test_spaces_before_punctuation_stay_unless_the_checkpoint_says(copy_of, clean_up, text):
-    folder = copy_of("t5")
-    edit(folder / "tokenizer_config.json", clean_up_tokenization_spaces=clean_up)
+def test_spaces_before_punctuation_stay_whatever_the_checkpoint_says(copy_of, tmp_path):
+    folder, texts = copy_of("t5"), ["bash ./run.sh", "Is n't it ?", "cd .."]
+    edit(folder / "tokenizer_config.json", clean_up_tokenization_spaces=True)
     tokenizer = TextTokenizer.load(folder)
-    assert tokenizer.decode(tokenizer.encode(["Is n't it ?"])) == [text]
+    rows = tokenizer.encode(texts)
+    assert tokenizer.decode(rows) == texts
+    tokenizer.save(tmp_path / "saved")
+    saved = json.loads((tmp_path / "saved" / "tokenizer_config.json").read_text())
+    assert saved["clean_up_tokenization_spaces"] is False
 
 
 def test_unrepresentable_names_each_character_once(folders):

@@ -3,6 +3,7 @@ import transformers
 
 from allennlp_t5heads.tokenization import TextTokenizer
 from allennlp_t5heads.tokenization.extending import extend, missing_characters
+from allennlp_t5heads.tokenization.training import train_tokenizer
 from support.texts import SENTENCES
 from support.tokenizer_files import arbitrary_texts, write_tokenizer
 
@@ -40,9 +41,22 @@ def test_transformers_gives_the_same_ids(tmp_path, kind):
     assert theirs(texts)["input_ids"] == new.encode(texts)
 
 
-def test_line_breaks_and_tabs_can_be_added(tmp_path):
-    new = extend(load(tmp_path, "t5"), ["\n", "\t"])
-    assert new.decode(new.encode(["if a:\n\tb\n"])) == ["if a:\n\tb\n"]
+@pytest.mark.parametrize("kind", ["t5", "t5.json", "mt5", "bpe", "umt5", "trained"])
+def test_the_missing_characters_cure_every_text(tmp_path, kind):
+    texts = [
+        "if a:\n\tb\n    c  d",
+        "下雨了，在家：好？",
+        "x² … a\xa0b 👩\u200d💻",
+        "a <extra_id_1> b",
+    ]
+    old = train_tokenizer(SENTENCES, 200, 2) if kind == "trained" else load(tmp_path / "old", kind)
+    extend(old, missing_characters(old, texts)).save(tmp_path / "new")
+    new = TextTokenizer.load(tmp_path / "new")
+    assert new.decode(new.encode(texts), keep_sentinels=True) == texts
+    assert new.encode(SENTENCES) == old.encode(SENTENCES)
+    if kind != "umt5":  # the classic stack's transformers has no byte fallback
+        theirs = transformers.AutoTokenizer.from_pretrained(str(tmp_path / "new"))
+        assert theirs(texts)["input_ids"] == new.encode(texts)
 
 
 def test_missing_characters_include_what_the_normaliser_composes(tmp_path):
