@@ -1,25 +1,28 @@
 # make setup    build .venv
 # make demo     fine-tune flan-t5-small on examples/, or on TRAIN=train.tsv DEV=dev.tsv
 # make test     style, types and tests, on both stacks
+# make test-newest    the tests on today's releases of every library, in place of the tested ones
 # make bench    DATA=folder: speed and memory against transformers and CTranslate2
 
 PYTHON ?= python3
 CLASSIC_PYTHON ?= $(shell .ci/find-classic-python)
 STACK = $(shell $(PYTHON) -c 'import sys; print("current" if sys.version_info >= (3, 11) else "classic")')
+NEWEST ?= .venv-newest
 TRAIN ?= examples/train.tsv
 DEV ?= examples/dev.tsv
 
 INSTALL_INPUTS = setup.py allennlp_t5heads.pth $(wildcard constraints/*.txt)
+ALLENNLP = --no-deps allennlp==2.10.1 allennlp-models==2.10.1
 ONE_THREAD = OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false
 
-.PHONY: setup demo test lint test-current test-classic bench
+.PHONY: setup demo test lint test-current test-classic test-newest bench
 
 setup: .venv/.installed
 
 .venv/.installed: $(INSTALL_INPUTS)
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/pip install --progress-bar off -c constraints/$(STACK).txt -e '.[test,lint]'
-	.venv/bin/pip install --quiet --no-deps allennlp==2.10.1 allennlp-models==2.10.1
+	.venv/bin/pip install --quiet $(ALLENNLP)
 	touch $@
 
 .venv-classic/.installed: $(INSTALL_INPUTS)
@@ -57,6 +60,14 @@ test-classic:
 	status=$$?; \
 	printf '\nThe classic stack, %s:\n%s\n' "$$(.venv-classic/bin/python --version)" "$$report"; \
 	exit $$status
+
+# Not part of `make test`: its result changes from day to day. uv, as it upgrades all in seconds.
+test-newest:
+	test -x $(NEWEST)/bin/pip || $(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --upgrade uv
+	$(NEWEST)/bin/python -m uv pip install --upgrade -e '.[test]'
+	$(NEWEST)/bin/python -m uv pip install $(ALLENNLP)
+	$(ONE_THREAD) $(NEWEST)/bin/python -m pytest -q $(or $(TESTS),--numprocesses=2 --dist=loadfile)
 
 bench: setup
 	@test -n "$(DATA)" || { echo "Say where the data is: make bench DATA=folder" >&2; exit 2; }
