@@ -1,16 +1,22 @@
-"""Puts off the libraries that AllenNLP imports at once and our models never use.
+"""The `allennlp` command's quick start. No other program gets it.
 
+It puts off the libraries that AllenNLP imports at once and our models never use.
 They take more than half of a short command's time. Within `deferring()`, such an import gives
 AllenNLP's module a stand-in, which imports the real thing when it is first used. Other code's
 imports, and `sys.modules`, are left alone.
 """
 
+import atexit
 import builtins
+import gc
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any, Iterator, Tuple
 
+from allennlp_t5heads_hook import is_our_command
+
+_QUICK_COMMANDS = {"evaluate", "predict", "t5heads"}
 _IMPORTERS = ("allennlp", "allennlp_models")
 _LIBRARIES = "ftfy h5py nltk scipy sklearn spacy tensorboardX torchvision transformers".split()
 # AllenNLP subclasses transformers' optimisers, whose module would bring in peft and every model.
@@ -56,6 +62,30 @@ class StandIn:
 
     def __mro_entries__(self, bases: Any) -> Tuple[type]:
         return (self._real(),)
+
+
+@contextmanager
+def quick_start() -> Iterator[None]:
+    with collector_at_rest(), deferring() if _QUICK_COMMANDS & {*sys.argv[1:2]} else nullcontext():
+        yield
+
+
+@contextmanager
+def collector_at_rest() -> Iterator[None]:
+    """For AllenNLP's imports, which make a million objects that live until exit.
+
+    Searching them for garbage again and again takes a third of a short command.
+    """
+    if not (is_our_command() and gc.isenabled()):
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or libraries that count their objects report a leak
 
 
 @contextmanager

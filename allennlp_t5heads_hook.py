@@ -4,7 +4,6 @@ allennlp_t5heads.pth runs `install()` whenever Python starts, so this file impor
 is built in or loaded already. ALLENNLP_T5HEADS_AUTOLOAD=0 turns it off.
 """
 
-import gc
 import os
 import sys
 
@@ -13,8 +12,6 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
-
-_QUICK_COMMANDS = ("evaluate", "predict", "t5heads")
 
 
 class AllenNLPWatcher:
@@ -48,37 +45,25 @@ class PluginLoader:
     def exec_module(self, module: "ModuleType") -> None:
         assert module.__spec__ is not None
         module.__spec__.loader = module.__loader__ = self._loader
-        with CollectorPaused(), _deferring_for_a_quick_command():
-            self._loader.exec_module(module)
-            __import__("allennlp_t5heads")
+        if is_our_command():
+            with __import__("allennlp_t5heads_deferral").quick_start():
+                self._load(module)
+        else:
+            self._load(module)
+
+    def _load(self, module: "ModuleType") -> None:
+        self._loader.exec_module(module)
+        __import__("allennlp_t5heads")
 
 
-class CollectorPaused:
-    """For AllenNLP's imports, which make a million objects that live until exit.
-
-    Searching them for garbage, again and again and at exit, takes a third of a short command.
-    """
-
-    def __enter__(self) -> None:
-        self._was_enabled = gc.isenabled()
-        gc.disable()
-
-    def __exit__(self, *error: object) -> None:
-        gc.freeze()
-        if self._was_enabled:
-            gc.enable()
-
-
-def _deferring_for_a_quick_command() -> "Any":
-    """Only for the `allennlp` command: a program that imports AllenNLP gets all of it."""
-    from contextlib import nullcontext
-
-    program = os.path.splitext(os.path.basename(sys.argv[0]))[0] if sys.argv else ""
-    if program not in ("allennlp", "-m") or not set(sys.argv[1:2]) & set(_QUICK_COMMANDS):
-        return nullcontext()
-    from allennlp_t5heads_deferral import deferring
-
-    return deferring()
+def is_our_command() -> bool:
+    """Whether this process is `allennlp ...` or `python -m allennlp ...`, and no other program."""
+    program = getattr(sys.modules["__main__"], "__file__", None) or ""
+    if os.path.basename(program) == "__main__.py":
+        program = os.path.dirname(program)
+    if not program and sys.argv[:1] == ["-m"] and hasattr(sys, "orig_argv"):
+        program = sys.orig_argv[-len(sys.argv)]  # Python is still looking for this module.
+    return os.path.basename(program) in ("allennlp", "allennlp.exe", "allennlp-script.py")
 
 
 def install() -> None:

@@ -1,7 +1,7 @@
 """T5-family models for AllenNLP, with an explicit `attention_head_size`."""
 
-# ruff: noqa: F401, I001 (these imports register classes, and the repairs must come first)
-from allennlp_t5heads import compat
+# ruff: noqa: F401, I001 (these imports register classes, and the patches must come first)
+from allennlp_t5heads import patches
 from allennlp_t5heads.training import checkpointer
 from allennlp_t5heads import commands, stock_model
 from allennlp_t5heads.attention import multi_head

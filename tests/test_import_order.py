@@ -9,6 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "allennlp_t5heads"
 ROWS = [
     "__main__",
     "__init__",
+    "patches",
     "commands testing",
     "predictor model stock_model assembly t5_module",
     "analysis surgery",

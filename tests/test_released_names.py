@@ -34,9 +34,9 @@ from allennlp_t5heads import (
 )
 from allennlp_t5heads.analysis.diversity import head_diversity
 from allennlp_t5heads.analysis.exposure import exposure_bias
-from allennlp_t5heads.data.tokenizer import TextTokenizer
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.tokenization import TextTokenizer
 from support.runs import CONFIGS
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
@@ -77,11 +77,11 @@ SIGNATURES = {
     ":stock_model.StockT5Model": "vocab model_name beam_search checkpoint_wrapper weights_path",
     ".analysis.diversity:head_diversity": "module sources targets batch_size",
     ".analysis.exposure:exposure_bias": "module sources targets batch_size",
-    ".data.tokenizer:TextTokenizer.load": "folder",
-    ".data.tokenizer:TextTokenizer.encode": "texts",
-    ".data.tokenizer:TextTokenizer.decode": "id_lists keep_sentinels",
-    ".data.tokenizer:TextTokenizer.pieces": "ids",
-    ".data.tokenizer:TextTokenizer.unrepresentable": "text",
+    ".tokenization:TextTokenizer.load": "folder",
+    ".tokenization:TextTokenizer.encode": "texts",
+    ".tokenization:TextTokenizer.decode": "id_lists keep_sentinels",
+    ".tokenization:TextTokenizer.pieces": "ids",
+    ".tokenization:TextTokenizer.unrepresentable": "text",
 }
 GEOMETRY = dict(
     vocab_size=32128,

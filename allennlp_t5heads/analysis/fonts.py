@@ -8,7 +8,7 @@ from typing import List, Set, Tuple
 from matplotlib import font_manager
 from matplotlib.ft2font import FT2Font
 
-from allennlp_t5heads.compat.plotting import shapes_text
+from allennlp_t5heads.compat import shapes_text
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Callable, Iterator, Tuple
 
 from allennlp.commands.subcommand import Subcommand
 
-from allennlp_t5heads.commands import error_exit, plugins, stock, terminal  # noqa: F401
+from allennlp_t5heads.commands import stock, terminal  # noqa: F401
 
 
 @Subcommand.register("t5heads")

@@ -5,19 +5,17 @@ import os
 import re
 import signal
 import sys
-from importlib.util import find_spec
-from typing import Optional
+import threading
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator, NoReturn, Optional
 
-from allennlp import commands
 from allennlp.common.checks import ConfigurationError
-from allennlp.common.util import SigTermReceived, import_module_and_submodules, push_python_path
+from allennlp.common.util import SigTermReceived
 from allennlp.data.data_loaders import WorkerError
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
-from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.files import NO_ROOM, lacks_room
-
-_stock_main = commands.main
 
 _OUT_OF_MEMORY = (
     "out of memory. Use smaller batches, fewer beams or shorter texts. In training, "
@@ -31,14 +29,19 @@ _REMOTE_ERROR = re.compile(r'.*^ *File "[^\n]*\n.*?^ *[\w.]*?(\w+Error)(?:: |$)(
 _REMOTE_MISTAKES = ("InputError", "ConfigurationError", "FileNotFoundError", "OSError")
 
 
-def main(prog: Optional[str] = None) -> None:
+def main(stock: Callable, prog: Optional[str] = None) -> None:
     command = " ".join(["allennlp", *sys.argv[1 : 3 if "t5heads" in sys.argv[1:2] else 2]])
+    terminal.outlast_readers()
     try:
-        _stock_main(prog)
+        with _stopping_on_hangup():
+            stock(prog)
     except (KeyboardInterrupt, SigTermReceived) as stop:
-        cause = signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM
+        usual = signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM
+        cause = signal.Signals(stop.args[0]) if stop.args else usual
         print(f"{command}: stopped by {cause.name}.", file=sys.stderr)
         sys.exit(128 + cause)
+    except BrokenPipeError:  # of a pipe that was named as an output file
+        sys.exit(128 + signal.SIGPIPE)
     except Exception as error:
         message = None if os.environ.get("ALLENNLP_DEBUG") else describe_mistake(error)
         if message is None:
@@ -46,6 +49,20 @@ def main(prog: Optional[str] = None) -> None:
         # In a run, AllenNLP's "tqdm" logger writes to out.log and nowhere else.
         logging.getLogger("tqdm").info("The command failed.", exc_info=True)
         sys.exit(f"{command}: error: {message}")
+
+
+@contextmanager
+def _stopping_on_hangup() -> Iterator[None]:
+    """A closed terminal stops a command as SIGTERM does, unless `nohup` has said otherwise."""
+
+    def stop(number: int, frame: Any) -> NoReturn:
+        raise SigTermReceived(number)
+
+    can_handle = hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread()
+    with ExitStack() as stack:
+        if can_handle and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, stop))
+        yield
 
 
 def describe_mistake(error: Exception) -> Optional[str]:
@@ -68,15 +85,3 @@ def describe_mistake(error: Exception) -> Optional[str]:
     if isinstance(error, TypeError) and _WRONG_TYPE.match(text):
         return f"a value in the config has the wrong type. {text}"
     return None
-
-
-def _include_package(name: str) -> None:
-    package = name.partition(".")[0]
-    with push_python_path("."):
-        if not package or not (package in sys.modules or find_spec(package)):
-            raise InputError(f"--include-package {name} is neither in this folder nor installed.")
-    import_module_and_submodules(name)
-
-
-commands.main = main
-commands.import_module_and_submodules = _include_package

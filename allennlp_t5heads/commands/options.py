@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence, TextIO
 
+from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.files import Reads, new_file
 from allennlp_t5heads.layers.precision import PRECISIONS
 
@@ -53,6 +54,7 @@ def add_line_output(parser: argparse.ArgumentParser, json_holds: str) -> None:
 def line_output(args: argparse.Namespace, inputs: Reads) -> Iterator[TextIO]:
     """Where `add_line_output` says to write. A file appears only when it is whole."""
     if args.output in (None, "-"):
+        terminal.end_with_reader()
         yield sys.stdout
         return
     with new_file(args.output, args.force, [args.model, *inputs], keep_unfinished=True) as path:

@@ -3,14 +3,16 @@
 Setting ALLENNLP_LOG_LEVEL or ALLENNLP_DEBUG leaves AllenNLP's logging as it is.
 """
 
+import errno
 import io
 import json
 import logging
 import os
+import stat
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, List
+from typing import Any, Callable, List
 
 from allennlp.common import logging as common_logging
 from allennlp.common import tqdm as common_tqdm
@@ -26,14 +28,49 @@ _NEEDLESS_WARNINGS = (
     "Parameter local_rank for class",
 )
 
-_stock_prepare_logging = common_logging.prepare_global_logging
-_stock_bar = common_tqdm.Tqdm.tqdm
+
+class _Listened(io.FileIO):
+    """A pipe or a terminal. Once nobody listens, as after `| head`, what is written is dropped."""
+
+    ends_command = False
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())
+            if self.ends_command and error.errno == errno.EPIPE:
+                sys.exit(0)
+            return len(data)
 
 
 class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         label = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
         return label + super().format(record)
+
+
+def outlast_readers() -> None:
+    """A command goes on writing its files after the reader of its output has left."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if os.name != "posix" or stream is None or stream is not getattr(sys, f"__{name}__"):
+            continue
+        if not stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
+            stream.flush()
+            raw = io.BufferedWriter(_Listened(stream.fileno(), "w", closefd=False))
+            lines = io.TextIOWrapper(raw, stream.encoding, stream.errors, line_buffering=True)
+            setattr(sys, name, lines)
+
+
+def end_with_reader() -> None:
+    """For a command whose only result is its standard output."""
+    raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
+    if isinstance(raw, _Listened):
+        raw.ends_command = True
 
 
 def wants_all_logs() -> bool:
@@ -67,15 +104,16 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
     return not any(text in str(record.msg) for text in _NEEDLESS_WARNINGS)
 
 
-def _prepare_logging(serialization_dir: PathLike, *args: Any, **kwargs: Any) -> None:
+def prepare_logging(stock: Callable, serialization_dir: PathLike, *args: Any, **keys: Any) -> None:
     """Each training process, a distributed worker too, sets up its logging anew."""
-    _stock_prepare_logging(serialization_dir, *args, **kwargs)
+    outlast_readers()
+    stock(serialization_dir, *args, **keys)
     config = Path(serialization_dir, "config.json")
     if config.is_file() and is_our_config(json.loads(config.read_text(encoding="utf-8"))):
         make_readable()
 
 
-def _bar(*args: Any, **kwargs: Any) -> Any:
+def progress_bar(stock: Callable, *args: Any, **kwargs: Any) -> Any:
     """We draw our own bars for batches, so AllenNLP's go to out.log alone."""
     readable = any(_is_worth_showing in handler.filters for handler in _console_handlers())
     if readable and not common_logging.FILE_FRIENDLY_LOGGING:
@@ -84,13 +122,9 @@ def _bar(*args: Any, **kwargs: Any) -> Any:
         else:
             log = SimpleNamespace(write=_log_progress, flush=lambda: None)
             kwargs.update(file=log, mininterval=10, position=0)
-    return _stock_bar(*args, **kwargs)
+    return stock(*args, **kwargs)
 
 
 def _log_progress(text: str) -> None:
     if text.strip():
         common_tqdm.logger.info(text.strip())
-
-
-common_logging.prepare_global_logging = _prepare_logging
-common_tqdm.Tqdm.tqdm = staticmethod(_bar)

@@ -1,21 +1,11 @@
-"""All that depends on a library's version. Importing it repairs AllenNLP, in memory only."""
+"""All that our own code does differently for a library's version, or for a system."""
 
+import ctypes
+import sys
 from importlib import import_module
-from importlib.util import find_spec
+from types import ModuleType
 
-from allennlp_t5heads_hook import CollectorPaused
-
-INSTALL_COMMAND = "pip install --no-deps allennlp==2.10.1 allennlp-models==2.10.1"
-
-# In this order: the first two act on AllenNLP's own import, and the others need it imported.
-_REPAIRS = (
-    "import_noise",
-    "removed_names",
-    "stock_tokenizer",
-    "loader_workers",
-    "reader_roles",
-    "trainer_parts",
-)
+from allennlp_t5heads.errors import InputError
 
 
 def import_stock_t5() -> None:
@@ -23,13 +13,29 @@ def import_stock_t5() -> None:
     import_module("allennlp_models.generation.models.t5")
 
 
-def _repair_allennlp() -> None:
-    for package in ("allennlp", "allennlp_models"):
-        if find_spec(package) is None:
-            raise ImportError(f"allennlp_t5heads needs {package}. Run: {INSTALL_COMMAND}")
-    with CollectorPaused():
-        for name in _REPAIRS:
-            import_module(f"{__name__}.{name}").repair()
+def import_peft() -> ModuleType:
+    """It takes seconds to import, and does not run on the classic stack."""
+    try:
+        import peft
+    except ImportError as error:
+        raise InputError(
+            f"model.lora needs the peft library, which cannot be imported here ({error}). It runs "
+            "on the current stack (Python 3.11 or later), not on the classic one. Train there, or "
+            "remove model.lora; the trained archive works on both."
+        ) from error
+    return peft
 
 
-_repair_allennlp()
+def shapes_text() -> bool:
+    """Whether matplotlib joins and reorders letters, as Arabic and Devanagari need (from 3.11)."""
+    from matplotlib import ft2font
+
+    return hasattr(ft2font, "__libraqm_version__")
+
+
+def release_freed_memory() -> None:
+    """glibc keeps small freed blocks, and never builds a very large one from them."""
+    if sys.platform == "linux":
+        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # musl has none
+        if trim is not None:
+            trim(0)

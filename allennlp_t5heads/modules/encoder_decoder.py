@@ -10,7 +10,7 @@ from allennlp_t5heads.attention import direct, dot_product  # noqa: F401 (they r
 from allennlp_t5heads.attention.positional import PosNetAttention
 from allennlp_t5heads.attention.site import Probe, Site
 from allennlp_t5heads.attention.span import Span
-from allennlp_t5heads.compat.allocator import release_freed_memory
+from allennlp_t5heads.compat import release_freed_memory
 from allennlp_t5heads.compat.kernels import on_cpu
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry

@@ -6,7 +6,7 @@ from allennlp.common import FromParams
 from torch import Tensor, nn
 
 from allennlp_t5heads.checkpoints.weight_names import MODULE_PREFIX, our_name, their_name
-from allennlp_t5heads.compat.peft_library import import_peft
+from allennlp_t5heads.compat import import_peft
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 

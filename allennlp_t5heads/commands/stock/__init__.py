@@ -1,13 +1,11 @@
 """AllenNLP's own commands, with the same flags, behind our guards for inputs and outputs."""
 
 import argparse
-import traceback
 from types import ModuleType
 
-from allennlp import commands
 from allennlp.commands import Subcommand
 
-from allennlp_t5heads.commands.stock import archives, config, evaluate, predict, train  # noqa: F401
+from allennlp_t5heads.commands.stock import config, evaluate, predict, train
 
 
 def _replace(name: str, module: ModuleType) -> None:
@@ -23,14 +21,6 @@ def _replace(name: str, module: ModuleType) -> None:
             return command
 
 
-def _restart_if_already_parsed() -> None:
-    """Without the start-up hook, AllenNLP has chosen its own function before it imports us."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals is vars(commands) and "args" in frame.f_locals:
-            frame.f_locals["args"].func = lambda args: commands.main("allennlp")
-
-
-_restart_if_already_parsed()
 _replace("train", train)
 _replace("predict", predict)
 _replace("evaluate", evaluate)

@@ -57,6 +57,8 @@ def run(args: argparse.Namespace) -> None:
             reads = files_read(args, archive, [args.input_file])
             path = stack.enter_context(output_file(args.output_file, reads, keep_unfinished=True))
             manager._output_file = stack.enter_context(open(path, "w", encoding="utf-8"))
+        else:
+            terminal.end_with_reader()
         if args.silent and isinstance(archive.model, T5HeadsModel):
             manager.bar = stack.enter_context(tqdm(unit=" lines", leave=False, disable=None))
         manager.run()

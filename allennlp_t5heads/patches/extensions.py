@@ -1,0 +1,33 @@
+"""Where our code stands in for AllenNLP's, because no registry leads there."""
+
+from typing import Any, Callable
+
+from allennlp_t5heads.commands import error_exit, plugins, terminal
+from allennlp_t5heads.commands.stock import archives
+from allennlp_t5heads.patches import reader_roles
+from allennlp_t5heads.patches.mechanism import lend, patch
+
+
+def _import_without_downloads(stock: Callable, *args: Any, **kwargs: Any) -> None:
+    """allennlp-models fetches NLTK data for NarrativeQA on import, with no time limit."""
+    with lend("nltk.download", lambda *args, **kwargs: False):
+        stock(*args, **kwargs)
+
+
+patch("allennlp.commands.main", error_exit.main)
+patch("allennlp.commands.import_module_and_submodules", plugins.include_package)
+patch("allennlp.commands.import_plugins", plugins.import_plugins_or_wait)
+patch("allennlp.common.Params.pop_choice", plugins.pop_choice)
+patch("allennlp.common.Registrable.resolve_class_name", plugins.resolve_class_name)
+patch("allennlp.common.plugins.import_module_and_submodules", _import_without_downloads)
+
+patch("allennlp.common.logging.prepare_global_logging", terminal.prepare_logging)
+patch("allennlp.common.Tqdm.tqdm", terminal.progress_bar)
+
+patch("allennlp.commands.train.archive_model", archives.archive_model)
+patch("allennlp.models.archival.load_archive", archives.load_archive)
+patch("allennlp.models.load_archive", archives.load_archive)
+patch("allennlp.predictors.predictor.load_archive", archives.load_archive)
+
+patch("allennlp.commands.train.TrainModel.from_partial_objects", reader_roles.build_training)
+patch("allennlp.models.archival._load_dataset_readers", reader_roles.load_readers)
