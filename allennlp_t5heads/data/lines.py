@@ -21,26 +21,34 @@ T = TypeVar("T")
 
 
 def read_lines(path: PathLike, encoding: str = DEFAULT_ENCODING) -> Iterator[str]:
-    """The lines of a file, or of standard input for "-", without their ends.
+    """The lines of a file, or of standard input for "-", without their ends."""
+    return map(bare, stored_lines(path, encoding))
+
+
+def bare(line: str) -> str:
+    # Files joined with `cat` have a byte-order mark at each seam.
+    return line.rstrip("\r\n").lstrip("\ufeff")
+
+
+def stored_lines(path: PathLike, encoding: str) -> Iterator[str]:
+    """The lines with their ends, and with UTF-8's byte-order mark.
 
     Only LF and CRLF end a line. Corpora hold stray carriage returns, form feeds and U+2028, and
     splitting at one would put parallel files out of step.
     """
-    with open_text(path, encoding) as stream:
+    with open_text(path, "utf-8" if encoding == DEFAULT_ENCODING else encoding) as stream:
         for number in count(1):
             try:
-                line = stream.readline(RECORD_LIMIT + len("\r\n"))
+                line = stream.readline(RECORD_LIMIT + len("\ufeff\r\n"))
             except UnicodeError as error:
                 raise undecodable(path, encoding, number, error) from None
             if not line:
                 return
             if number == 1:
                 _check_first_line(path, line)
-            # Files joined with `cat` have a byte-order mark at each seam.
-            text = line.rstrip("\r\n").lstrip("\ufeff")
-            if len(text) > RECORD_LIMIT:
+            if len(line) > RECORD_LIMIT and len(bare(line)) > RECORD_LIMIT:
                 raise too_long(f"{path}, line {number}")
-            yield text
+            yield line
 
 
 @contextmanager

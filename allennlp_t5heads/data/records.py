@@ -4,8 +4,8 @@ import json
 import re
 from contextlib import suppress
 from decimal import Decimal
-from itertools import chain, islice
-from typing import IO, Any, Iterator, List, Optional, Tuple, Union
+from itertools import islice
+from typing import IO, Any, Dict, Iterator, List, Optional, Tuple, Union
 
 import ijson
 
@@ -26,6 +26,7 @@ FieldName = Union[int, str]
 Records = Iterator[Tuple[int, Any]]  # each with its line; in Parquet and SQuAD, its number from 1
 
 RECORD_EXTENSIONS = (".json", ".jsonl", ".ndjson", ".parquet")
+_ABSENT = object()
 _DEPTH_LIMIT = 100
 _TOO_DEEP = f"it is nested too deeply, over {_DEPTH_LIMIT} levels"
 _SQUAD_OPENING = re.compile(r'"data"\s*:\s*\[\s*\{[^{\[]*"paragraphs"\s*:\s*\[')
@@ -40,6 +41,28 @@ class _Number(float):
 
     def __str__(self) -> str:
         return self.spelling
+
+
+class ClassNumber(int):
+    """The number that stands for a class in a Parquet file."""
+
+    name = ""
+
+
+class Cells(dict):
+    """A table's row as a record. The case of a column's name does not matter."""
+
+    def spelling(self, name: str) -> str:
+        return next((key for key in self if key.casefold() == name.casefold()), name)
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(self.spelling(str(name)))
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(self.spelling(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default
 
 
 def read_records(path: PathLike, encoding: str) -> Records:
@@ -77,7 +100,33 @@ def parse_json(text: str, place: str) -> Any:
 
 def texts_at(record: Any, field: FieldName, place: str) -> Optional[List[str]]:
     """The texts under a key or a dotted path such as "translation.en"; None if it is absent."""
-    name = str(field)
+    value = _value_at(record, str(field))
+    if value is _ABSENT:
+        return None
+    return [_as_text(item, str(field), place) for item in _items(value, str(field))]
+
+
+def targets_at(
+    record: Any, field: FieldName, place: str, no_answer: Optional[str]
+) -> Optional[List[Any]]:
+    """As `texts_at`, but an object is its JSON, and a question without an answer has that one."""
+    name, value = str(field), _value_at(record, str(field))
+    if value is _ABSENT:
+        return None
+    items = _items(value, name)
+    if any(isinstance(item, (dict, list)) for item in items):
+        return [_as_text(as_json(value), name, place)]
+    targets = [i if isinstance(i, ClassNumber) else _as_text(i, name, place) for i in items]
+    is_answers = _is_answers(value, name) and isinstance(value, (dict, list))
+    return [no_answer] if no_answer and is_answers and not any(map(str, targets)) else targets
+
+
+def as_json(value: Any) -> str:
+    """Dates and the like become text."""
+    return json.dumps(as_plain_json(value), ensure_ascii=False)
+
+
+def _value_at(record: Any, name: str) -> Any:
     value = record
     for key in [name] if isinstance(record, dict) and name in record else name.split("."):
         if isinstance(value, dict) and key in value:
@@ -85,11 +134,21 @@ def texts_at(record: Any, field: FieldName, place: str) -> Optional[List[str]]:
         elif isinstance(value, list) and key.isdecimal() and int(key) < len(value):
             value = value[int(key)]
         else:
-            return None
-    if isinstance(value, dict) and {"text", "answer_start"} <= value.keys():
-        value = value["text"]  # SQuAD's answers, as the hub stores them
+            return _ABSENT
+    return value
+
+
+def _items(value: Any, name: str) -> List[Any]:
+    """A value as a list. SQuAD's answers are objects with a text, or one with a list of texts."""
     items = value if isinstance(value, list) else [value]
-    return [_as_text(item, name, place) for item in items if item is not None]
+    if all(isinstance(item, dict) and "text" in item for item in items):
+        if _is_answers(value, name) or all("answer_start" in item for item in items):
+            return [text for item in items for text in _items(item["text"], "")]
+    return [item for item in items if item is not None]
+
+
+def _is_answers(value: Any, name: str) -> bool:
+    return "answers" in name.split(".") or (isinstance(value, dict) and "answer_start" in value)
 
 
 def all_texts(value: Any, place: str) -> Iterator[str]:
@@ -101,7 +160,7 @@ def all_texts(value: Any, place: str) -> Iterator[str]:
         yield _as_text(value, "a field", place)
 
 
-def as_plain_json(record: dict) -> dict:
+def as_plain_json(record: Any) -> Any:
     """A copy that `json.dumps` can write: dates and the like become text."""
     return json.loads(json.dumps(record, default=str), parse_constant=_gap)
 
@@ -111,10 +170,12 @@ def missing_field(record: Any, key: str, field: FieldName, place: str) -> InputE
     if not isinstance(record, dict):
         return InputError(f"{place}: {excerpt(str(record))} is not a JSON object. {_FORMS}")
     found = ", ".join(islice(_paths(record), 20)) or "none"
-    several = ", or join several with `source_template`" if key == "source_field" else ""
+    several = (
+        " (--source-field), or join several with `source_template`" if key == "source_field" else ""
+    )
     return InputError(
         f'{place}: the record has no "{field}". Its fields are: {found}. '
-        f"Name one of them in the reader's `{key}`{several}."
+        f"Name one of them in `{key}`{several}."
     )
 
 
@@ -217,7 +278,7 @@ def _squad_questions(path: PathLike, encoding: str) -> Records:
             "title": article.get("title"),
             "context": paragraph["context"],
             "question": question["question"],
-            "answers": [answer["text"] for answer in question.get("answers", [])],
+            "answers": _squad_answers(question),
         }
         for article in _whole_file(path, encoding)["data"]
         for paragraph in article["paragraphs"]
@@ -232,6 +293,13 @@ def _squad_questions(path: PathLike, encoding: str) -> Records:
         ) from None
 
 
+def _squad_answers(question: dict) -> Optional[List[str]]:
+    """None for a test set that hides them, which is not the same as having none."""
+    if question.get("is_impossible"):
+        return []
+    return [answer["text"] for answer in question["answers"]] if "answers" in question else None
+
+
 def _parquet_rows(path: PathLike) -> Records:
     import pyarrow.parquet  # slow to import, and seldom needed
 
@@ -239,15 +307,48 @@ def _parquet_rows(path: PathLike) -> Records:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
             # No threads, since a forked loader worker does not inherit them.
             batches = file.iter_batches(batch_size=256, use_threads=False)
-            yield from enumerate(chain.from_iterable(map(_rows_of, batches)), start=1)
+            classes = _class_names(file.schema_arrow)
+            rows = (row for batch in batches for row in _rows_of(batch, classes))
+            yield from enumerate(rows, start=1)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from None
 
 
-def _rows_of(batch: Any) -> List[dict]:
-    # Widened by way of its text, a float32 of 3.8 does not become 3.799999952316284.
-    columns = [
-        (column.cast("string").cast("double") if column.type == "float" else column).to_pylist()
-        for column in batch.columns
-    ]
+def _rows_of(batch: Any, classes: Dict[str, List[str]]) -> List[dict]:
+    columns = []
+    for name, column in zip(batch.schema.names, batch.columns):
+        # Widened by way of its text, a float32 of 3.8 does not become 3.799999952316284.
+        is_narrow = column.type == "float"
+        values = (column.cast("string").cast("double") if is_narrow else column).to_pylist()
+        if name in classes:
+            values = [_class_number(value, classes[name]) for value in values]
+        columns.append(_with_dicts(values) if "map<" in str(column.type) else values)
     return [dict(zip(batch.schema.names, row)) for row in zip(*columns)]
+
+
+def _class_names(schema: Any) -> Dict[str, List[str]]:
+    """The names that the `datasets` library stores for each column of classes."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features") or {}
+    return {
+        name: feature["names"]
+        for name, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and "names" in feature
+    }
+
+
+def _class_number(value: Any, names: List[str]) -> Any:
+    if not isinstance(value, (int, float)) or value not in range(-1, len(names)):
+        return value
+    number = ClassNumber(value)
+    number.name = [*names, ""][number]  # the hub's test sets have -1 for no class
+    return number
+
+
+def _with_dicts(value: Any) -> Any:
+    """Arrow gives a map as a list of pairs."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        value = {str(key): item for key, item in value}
+    if isinstance(value, dict):
+        return {key: _with_dicts(item) for key, item in value.items()}
+    return list(map(_with_dicts, value)) if isinstance(value, list) else value

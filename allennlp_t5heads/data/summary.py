@@ -1,8 +1,9 @@
 """The summary of a data path: what was read, skipped, truncated or lost to the vocabulary."""
 
 import logging
+import os
 from array import array
-from typing import Dict, Iterator, List, Optional, Sequence
+from typing import Dict, Iterator, List, Optional, Sequence, Tuple
 
 from allennlp_t5heads.data.encoding import Encoded, SideEncoder
 from allennlp_t5heads.data.findings import Findings, Lines
@@ -60,30 +61,32 @@ class Summary:
             "If these are references of one example, set the reader's `group_by_source: true`.",
         )
         for side in self.sides:
-            encoder, name = side.encoder, side.encoder.side
+            encoder = side.encoder
             note(
                 side.cut,
-                f"{side.cut.count:,} {name}(s) truncated to {encoder.max_tokens} tokens, end token "
-                "kept",
+                f"{side.cut.count:,} {encoder.side}(s) truncated to {encoder.max_tokens} tokens, "
+                "end token kept",
                 f"Raise `{encoder.limit_key}` to keep them whole.",
             )
-            characters = "".join(side.unknown_characters)
-            note(
-                side.unknown,
-                f"{side.unknown.count:,} {name}(s) with text that the tokenizer cannot represent "
-                f"({excerpt(characters, _CHARACTERS_SHOWN)} become the unknown token)",
-            )
-            note(
-                side.flattened,
-                f"{side.flattened.count:,} {name}(s) with newlines or tabs, which the tokenizer "
-                "drops",
-                add_tokens_remedy(encoder.model_name, "\n\t"),
-            )
-        damaged = [side for side in self.sides if side.unknown.count]
-        if damaged:
+        sources, targets = self.sides
+        targets.check_waiting()
+        note(
+            sources.damaged,
+            f"{sources.damaged.count:,} source(s) with text that the tokenizer cannot represent "
+            f"({excerpt(''.join(sources.lost), _CHARACTERS_SHOWN)} become the unknown token)",
+        )
+        note(
+            targets.damaged,
+            f"{targets.damaged.count:,} target(s) that the tokenizer changes, so that the model "
+            "cannot learn to write them",
+            targets.example,
+        )
+        if sources.lost or targets.lost:
             files = list(dict.fromkeys(name for group in findings.groups for name in group))
-            characters = "".join(damaged[0].unknown_characters)
-            found.append(add_tokens_remedy(damaged[0].encoder.model_name, characters, files))
+            # The targets' own characters are exact, as they include those of labels and of JSON.
+            is_exact = not sources.lost and len(targets.lost) <= _CHARACTERS_SHOWN
+            lost, model = "".join(targets.lost), targets.encoder.model_name
+            found.append(add_tokens_remedy(model, lost, [] if is_exact else files))
         return found
 
     def log(self, drawn: int) -> None:
@@ -105,16 +108,34 @@ class SideSummary:
 
     def __init__(self, encoder: SideEncoder) -> None:
         self.encoder = encoder
-        self.cut, self.unknown, self.flattened = Lines(), Lines(), Lines()
-        self.unknown_characters: Dict[str, None] = {}
+        self.cut, self.damaged = Lines(), Lines()
+        self.lost: Dict[str, None] = {}  # characters that need a token
+        self.example = ""
+        self._waiting: List[Tuple[str, str, int]] = []  # targets, to be checked in one call
 
     def add(self, text: str, row: Encoded, pair: Pair) -> None:
-        tokenizer = self.encoder.tokenizer
         if row.was_cut:
             self.cut.add(pair.path, pair.line)
-        if tokenizer.unk_id in row.ids:
-            self.unknown.add(pair.path, pair.line)
-            if self.unknown.count <= 100 and len(self.unknown_characters) <= _CHARACTERS_SHOWN:
-                self.unknown_characters.update(dict.fromkeys(self.encoder.unknown_characters(text)))
-        if self.encoder.side == "target" and tokenizer.dropped_whitespace(text.strip()):
-            self.flattened.add(pair.path, pair.line)
+        if self.encoder.side == "target":
+            self._waiting.append((text, pair.path, pair.line))
+            if len(self._waiting) == 256 or row.was_cut:
+                self.check_waiting()
+        elif self.encoder.tokenizer.unk_id in row.ids:
+            self.damaged.add(pair.path, pair.line)
+            if self.damaged.count <= 100 and len(self.lost) <= _CHARACTERS_SHOWN:
+                self.lost.update(dict.fromkeys(self.encoder.unknown_characters(text)))
+
+    def check_waiting(self) -> None:
+        """Count the targets that do not come back from their tokens as they were written."""
+        waiting, self._waiting = self._waiting, []
+        changes = self.encoder.tokenizer.changes([text for text, _, _ in waiting])
+        for (text, path, line), change in zip(waiting, changes):
+            if change is not None:
+                self.damaged.add(path, line)
+                self.lost.update(dict.fromkeys(change.cure))
+                self.example = self.example or _difference(text.strip(), change.text)
+
+
+def _difference(text: str, back: str) -> str:
+    start = max(len(os.path.commonprefix([text, back])) - 20, 0)
+    return f"{excerpt(text[start:], 50)} comes back as {excerpt(back[start:], 50)}."

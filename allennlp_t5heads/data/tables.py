@@ -1,25 +1,36 @@
-"""TSV and CSV files as streams of rows, and the rule that finds their header."""
+"""CSV files, TSV files and sheets as streams of rows, and the rule that finds their header."""
 
 import csv
 import re
 from collections import Counter
 from itertools import chain, islice
-from typing import Iterable, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Iterable, Iterator, List, NamedTuple, Optional, Sequence
 
-from allennlp_t5heads.data.lines import RECORD_LIMIT, extension, read_lines, too_long
+from allennlp_t5heads.data.lines import (
+    RECORD_LIMIT,
+    bare,
+    excerpt,
+    extension,
+    read_lines,
+    stored_lines,
+    too_long,
+)
+from allennlp_t5heads.data.workbooks import WORKBOOK_EXTENSIONS, is_workbook, sheet_rows
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 
-TABLE_EXTENSIONS = (".tsv", ".tab", ".csv")
+DELIMITED_EXTENSIONS = (".csv", ".tsv", ".tab")
+TABLE_EXTENSIONS = DELIMITED_EXTENSIONS + WORKBOOK_EXTENSIONS
 HEADER_ROWS = 10
 _SAMPLE_LINES = 100
 _EXCEL_HINT = re.compile("sep=[,;\t]+$")  # a first line that names the delimiter
-_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_QUOTED_CELL = re.compile(r'(?<![^\t])"([^"]*(?:""[^"]*)*)"(?![^\t])')
 
 
 class Row(NamedTuple):
     line: int
     cells: List[str]  # without the spaces around them
+    stored: Any = ""  # the row's text in the file, or a sheet's values
 
     @property
     def width(self) -> int:
@@ -31,10 +42,11 @@ class Row(NamedTuple):
 
     @property
     def looks_quoted(self) -> bool:
-        """Whether a cell is in CSV-style quotes, or the row breaks off inside such a cell."""
-        if len(self.cells) == 1 and self.cells[0].startswith('"') and self.cells[0].count('"') % 2:
-            return True
         return any(map(_QUOTED_CELL.fullmatch, self.cells))
+
+    def cell(self, index: int) -> str:
+        """Editors strip trailing tabs, so a row may be short."""
+        return self.cells[index] if index < len(self.cells) else ""
 
     def columns(self, name: str) -> List[int]:
         """The columns that have this name, if the row is a header."""
@@ -48,41 +60,113 @@ class Table:
     A CSV file's delimiter is the one that reveals a header of `names`, or else regular columns.
     """
 
-    def __init__(self, path: PathLike, encoding: str, quoting: bool, names: Sequence[str]) -> None:
-        self.path = path
+    def __init__(
+        self,
+        path: PathLike,
+        encoding: str,
+        quoting: Optional[bool],
+        names: Sequence[str],
+        sheet: Optional[str] = None,
+    ) -> None:
+        self.path, self.sheet = path, sheet if is_workbook(path) else None
         self.is_csv = extension(path) == ".csv"
-        self.quoted = quoting or self.is_csv
-        lines = read_lines(path, encoding)
-        sample = list(islice(lines, _SAMPLE_LINES))
-        csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
-        self.delimiter = _choose_delimiter(sample, names) if self.is_csv else "\t"
-        # Prose has a space after each comma, and a CSV writer does not.
-        split = [line for line in sample if self.delimiter in line]
-        spaced = sum(not re.search(f"{self.delimiter}(?! )", line) for line in split)
-        self.delimiter_is_punctuation = 2 * spaced > len(split)
-        rows = self._split(chain(sample, lines))
-        if self.is_csv and sample and _EXCEL_HINT.match(sample[0]):
-            next(rows)
+        self.delimiter, self.quoted, self.hint = "\t", False, ""
+        if is_workbook(path):
+            values = enumerate([] if sheet is None else sheet_rows(path, sheet), start=1)
+            rows: Iterator[Row] = (Row(n, list(map(_as_cell, row)), row) for n, row in values)
+        else:
+            rows = self._text_rows(encoding, quoting, names)
         self.opening = list(islice(rows, _SAMPLE_LINES))
         self.rows = chain(self.opening, rows)
+        filled = [row for row in self.opening if row.width]
+        self.has_one_column = usual_width(filled) == 1
+        lengths = Counter(len(row.cells) for row in filled)
+        self._length = max(lengths, key=lambda length: (lengths[length], -length), default=0)
 
-    def _split(self, lines: Iterable[str]) -> Iterator[Row]:
-        if self.quoted:
-            yield from self._split_quoted(lines)
+    @property
+    def delimiter_is_punctuation(self) -> bool:
+        """Prose has a space after each comma, and a CSV writer does not."""
+        split = [row.stored for row in self.opening if len(row.cells) > 1]
+        spaced = sum(not re.search(f'{self.delimiter}(?! [^"])', line) for line in split)
+        return 2 * spaced > len(split)
+
+    def shown(self, row: Row) -> str:
+        return excerpt(self.delimiter.join(row.cells))
+
+    def check_width(self, row: Row, width: int, header: Optional[Row]) -> None:
+        """Refuse a row whose cells a stray delimiter has moved. A sheet can have none."""
+        # A comma in a text may push nothing but an empty last cell over the edge.
+        is_long = self.is_csv and row.width > 1 and len(row.cells) > max(self._length, width)
+        # Where the header ends in delimiters as the rows do, a column without a name holds notes.
+        has_notes = header is not None and len(row.cells) == len(header.cells) == self._length
+        if self.sheet is not None or not (is_long or (row.width > width and not has_notes)):
+            return
+        if not self.quoted:
+            remedy = "Remove the stray tab, or set `quoting: true` if such texts are in quotes."
         else:
-            for number, line in enumerate(lines, start=1):
-                yield Row(number, [cell.strip() for cell in line.split("\t")])
+            remedy = f"Put a text that holds {self.delimiter!r} in double quotes."
+            remedy += " Or name the file .txt, if each line is one text." * (width == 1)
+        raise InputError(
+            f"{self.path}, line {row.line}: the row has {len(row.cells)} columns where the table "
+            f"has {width}: {self.shown(row)}. {remedy}"
+        )
+
+    def _text_rows(
+        self, encoding: str, quoting: Optional[bool], names: Sequence[str]
+    ) -> Iterator[Row]:
+        csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
+        lines = stored_lines(self.path, encoding)
+        sample = list(islice(lines, _SAMPLE_LINES))
+        if self.is_csv:
+            self.delimiter = _choose_delimiter(list(map(bare, sample)), names)
+            self.hint = sample.pop(0) if sample and _EXCEL_HINT.match(bare(sample[0])) else ""
+        self.quoted = self.is_csv or (self._has_quoting(encoding) if quoting is None else quoting)
+        if self.quoted:
+            return self._split_quoted(chain(sample, lines))
+        return (
+            Row(number, [cell.strip() for cell in bare(line).split("\t")], line)
+            for number, line in enumerate(chain(sample, lines), start=1)
+        )
+
+    def _has_quoting(self, encoding: str) -> bool:
+        """Whether a CSV writer added a TSV file's quotes. In most such files they are text."""
+        example, has_doubled, has_bare, all_quoted = None, False, False, True
+        lengths, line_lengths = set(), set()
+        try:
+            for row in self._split_quoted(stored_lines(self.path, encoding)):
+                text = bare(row.stored)
+                quoted, rest = _QUOTED_CELL.findall(text), _QUOTED_CELL.sub("", text)
+                example = example or (row if quoted else None)
+                has_doubled |= any('"' in cell for cell in quoted)
+                has_bare |= '"' in rest
+                all_quoted &= not re.sub(r"[-+.\d\s]|NA", "", rest)  # as R writes tables
+                if row.width:
+                    lengths.add(len(row.cells))
+                    line_lengths.update(line.count("\t") + 1 for line in text.split("\n"))
+        except InputError:
+            return False  # no writer leaves a quote open
+        if example is None or has_doubled or all_quoted:
+            return example is not None
+        if has_bare or len(lengths) != len(line_lengths):
+            return len(lengths) < len(line_lengths)  # the reading that has regular rows
+        raise InputError(
+            f"{self.path}, line {example.line}: a cell of {excerpt(bare(example.stored))} is in "
+            "double quotes. Set `quoting` (--quoting) to true if a spreadsheet added them, or to "
+            "false if they are text."
+        )
 
     def _split_quoted(self, lines: Iterable[str]) -> Iterator[Row]:
-        first_line, size = 1, 0
+        first_line, size = 1 + bool(self.hint), 0
+        stored: List[str] = []
 
         def limited_lines() -> Iterator[str]:
             nonlocal size
             for line in lines:
-                size += len(line) + 1
+                stored.append(line)
+                size += len(bare(line)) + 1
                 if size > RECORD_LIMIT + 1:
                     raise too_long(f"{self.path}, line {first_line} (is a quote left open?)")
-                yield line + "\n"
+                yield bare(line) + "\n"
 
         # Strict, or a quote left open would swallow the rows after it.
         reader = csv.reader(
@@ -90,14 +174,19 @@ class Table:
         )
         try:
             for cells in reader:
-                yield Row(first_line, [cell.strip() for cell in cells])
-                first_line, size = reader.line_num + 1, 0
+                yield Row(first_line, [cell.strip() for cell in cells], "".join(stored))
+                first_line, size = first_line + len(stored), 0
+                stored.clear()
         except csv.Error as error:
             raise InputError(
                 f"{self.path}, line {first_line}: the row's quoting is broken ({error}). Close the "
-                'quote, and write a quote within a quoted cell as "". In a .tsv file without '
-                "`quoting`, quotes are ordinary text."
+                'quote, and write a quote within a quoted cell as "". In a .tsv file, `quoting: '
+                "false` makes quotes ordinary text."
             ) from None
+
+
+def _as_cell(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value).strip()
 
 
 def is_table(path: PathLike, encoding: str) -> bool:
