@@ -1,9 +1,10 @@
 """The `t5heads` model: what AllenNLP's trainer, evaluator and archives talk to."""
 
+import dataclasses
 import inspect
 import math
 import os
-from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, Dict, List, Optional, Sequence, Union
 
 import torch
 from allennlp.common import Params
@@ -16,16 +17,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from allennlp_t5heads.assembly import assemble
 from allennlp_t5heads.decoding.jobs import Output, Request
-from allennlp_t5heads.decoding.labels import label_log_probs
 from allennlp_t5heads.decoding.notices import OutputNotices
 from allennlp_t5heads.decoding.options import SearchOptions
-from allennlp_t5heads.decoding.rules import distinct_ids
 from allennlp_t5heads.decoding.sampling import Seeds
-from allennlp_t5heads.decoding.search import Search
+from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.decoding.settings import SearchSettings
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import IdLists, Tokens
-from allennlp_t5heads.layers.precision import check_precision, multiplying_in
+from allennlp_t5heads.layers.precision import check_precision
 from allennlp_t5heads.metrics import RunningMean, TextMetrics
 from allennlp_t5heads.training.adapters import Lora, save_only_what_trains
 from allennlp_t5heads.training.disagreement import Disagreement
@@ -197,50 +196,45 @@ class T5HeadsModel(Model):
                 self._means["disagreement"].add(losses.disagreement.item(), 1)
         return losses.total
 
+    @property
+    def options(self) -> SearchOptions:
+        """The options of the `beam_search` block."""
+        return self.search_settings.options
+
     def search_options(self, **given: Any) -> SearchOptions:
         """The options of the `beam_search` block, under those `given`."""
-        return self.search_settings.options(self.t5.beam_search, given)
+        return self.search_settings.under(given)
 
-    def new_search(self, requests: Sequence[Request], options: SearchOptions, **how: Any) -> Search:
-        decoder = self.t5.prepared(self.precision)
-        return Search(
-            decoder, requests, options, self.tokenizer, keep_sentinels=self.keep_sentinels, **how
-        )
+    def scheduler(self, slots: int) -> Scheduler:
+        return Scheduler(self.t5, self.tokenizer, self.precision, slots)
 
-    def label_log_probs(self, sources: IdLists, labels: Sequence[str], batch_size: int) -> Tensor:
-        """Each label's log-probability as the whole output. Shape: [sources, labels]."""
-        label_ids = distinct_ids(self.tokenizer, labels)
-        with multiplying_in(self.precision, self.t5.device):
-            return label_log_probs(self.t5, sources, label_ids, batch_size)
+    def search(
+        self,
+        requests: Sequence[Request],
+        on_progress: Optional[Callable[[int], object]] = None,
+        seeds: Optional[Seeds] = None,
+    ) -> List[List[Output]]:
+        """Each request's outputs, best first."""
+        slots = max((request.options.batch_size for request in requests), default=1)
+        return self.scheduler(slots).run(requests, on_progress, seeds)
 
     def _predict(self, sources: IdLists, metadata: Metadata) -> Dict[str, Any]:
         """A batch's outputs, by choosing among the labels of a row that has some, or by search."""
         options = self.search_options(batch_size=self.search_settings.batch_size or len(sources))
-        found: Dict[int, List[Output]] = {}
-        probabilities: Dict[int, Dict[str, float]] = {}
-        label_sets = list(map(_labels_to_rank, metadata))
-        for labels in dict.fromkeys(label_sets):
-            rows = [row for row, own in enumerate(label_sets) if own == labels]
-            if not labels:
-                requests = [_request(sources[row], metadata[row]) for row in rows]
-                outputs = self.new_search(requests, options, seeds=self._seeds).run()
-                self.notices.observe(outputs, options)
-                found.update(zip(rows, outputs))
-                continue
-            scores = self.label_log_probs(
-                [sources[row] for row in rows], labels, options.batch_size
-            )
-            for row, log_probs in zip(rows, scores):
-                probabilities[row] = dict(zip(labels, log_probs.softmax(0).tolist()))
-                label, score = labels[int(log_probs.argmax())], float(log_probs.max())
-                found[row] = [Output(label, self.tokenizer.encode([label])[0], score, score, False)]
-
-        ranked = [found[row] for row in range(len(sources))]
+        requests = [
+            _request(*row, options)._replace(keep_sentinels=self.keep_sentinels)
+            for row in zip(sources, metadata)
+        ]
+        ranked = self.search(requests, seeds=self._seeds)
+        self.notices.observe(ranked, options)
         result = self._as_batch([outputs[0] for outputs in ranked])
-        if probabilities:
-            result["label_probabilities"] = [probabilities.get(row) for row in range(len(sources))]
+        if any(request.ranks_all for request in requests):
+            result["label_probabilities"] = [
+                probabilities(outputs, request.options.choices or ()) if request.ranks_all else None
+                for request, outputs in zip(requests, ranked)
+            ]
         if options.n_best > 1:
-            result["n_best"] = [[output._asdict() for output in outputs] for outputs in ranked]
+            result["n_best"] = [[out._asdict() for out in row[: options.n_best]] for row in ranked]
         return result
 
     def _as_batch(self, outputs: Sequence[Output]) -> Dict[str, Any]:
@@ -285,12 +279,16 @@ class T5HeadsModel(Model):
         return metrics
 
 
-def _labels_to_rank(about: Dict[str, Any]) -> Tuple[str, ...]:
-    """None for a row that is blank, or that says itself what its output may be."""
+def probabilities(outputs: Sequence[Output], labels: Sequence[str]) -> Dict[str, float]:
+    shares = torch.tensor([output.score for output in outputs], dtype=torch.float64).softmax(0)
+    found = dict(zip((output.text for output in outputs), shares.tolist()))
+    return {label: found.get(label, 0.0) for label in labels}
+
+
+def _request(source: Sequence[int], about: Dict[str, Any], options: SearchOptions) -> Request:
+    choices = about.get("choices") or options.choices or about.get("labels") or None
+    prefix = about.get("target_prefix") or options.target_prefixes
+    options = dataclasses.replace(options, choices=choices, target_prefixes=prefix)
     needs_search = any(about.get(key) for key in ("blank", "choices", "target_prefix"))
-    return () if needs_search else tuple(about.get("labels") or ())
-
-
-def _request(source: Sequence[int], about: Dict[str, Any]) -> Request:
-    ids = [] if about.get("blank") else source
-    return Request(ids, about.get("choices"), about.get("target_prefix"), about.get("labels"))
+    ranks_all = bool(about.get("labels")) and not needs_search
+    return Request([] if about.get("blank") else source, options, ranks_all=ranks_all)

@@ -1,10 +1,10 @@
 """The `t5heads` predictor: for `allennlp predict`, and the way in from Python."""
 
+import dataclasses
 import json
 import weakref
 from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Union
 
-import torch
 from allennlp.common.checks import check_for_gpu
 from allennlp.common.util import JsonDict
 from allennlp.data import DatasetReader, Instance
@@ -24,8 +24,8 @@ from allennlp_t5heads.decoding.jobs import Output, Request
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
-from allennlp_t5heads.layers.batches import IdLists, Tokens, by_length
-from allennlp_t5heads.model import T5HeadsModel
+from allennlp_t5heads.layers.batches import IdLists
+from allennlp_t5heads.model import T5HeadsModel, probabilities
 
 Source = Union[str, Dict[str, Any]]  # a text, or the fields of an input line
 
@@ -76,7 +76,7 @@ class T5HeadsPredictor(Predictor):
 
     def search(self, texts: Iterable[Source], **options: Any) -> List[List[Output]]:
         """Each text's outputs, best first. docs/predicting.md lists the options."""
-        return self._search(self.requests(texts), self.model.search_options(**options), True)
+        return self._search(self.requests(texts, self.model.search_options(**options)))
 
     def generate(
         self,
@@ -90,7 +90,7 @@ class T5HeadsPredictor(Predictor):
         settings = self.model.search_options(
             beam_size=beam_size, max_steps=max_steps, batch_size=batch_size, **options
         )
-        return [outputs[0].text for outputs in self._search(self.requests(texts), settings, False)]
+        return [outputs[0].text for outputs in self._search(self.requests(texts, settings))]
 
     def stream(self, text: Source, **options: Any) -> Iterator[str]:
         """The greedy or sampled output, in pieces of text as they are written."""
@@ -98,11 +98,12 @@ class T5HeadsPredictor(Predictor):
             if options.setdefault(name, 1) not in (None, 1):
                 raise InputError(f"{name} is {options[name]}, but a stream has one output.")
         settings = self.model.search_options(**{**options, "beam_size": 1, "n_best": 1})
-        search = self.model.new_search(self.requests([text]), settings, scored=False)
+        scheduler = self.model.scheduler(1)
+        job = scheduler.add(*self.requests([text], settings))
 
         def pieces() -> Iterator[str]:
-            yield from search.stream()
-            self.model.notices.observe(search.results(), settings)
+            yield from scheduler.stream(job)
+            self.model.notices.observe([job.outputs], settings)
             self.model.notices.report()
 
         return pieces()
@@ -116,8 +117,9 @@ class T5HeadsPredictor(Predictor):
             raise InputError("classify needs labels to choose among, as in ['yes', 'no'].")
         labels = list(dict.fromkeys(labels))
         sources = self.reader.encode_sources(_listed("texts", texts, dict))
-        log_probs = self.model.label_log_probs(sources, labels, _checked(batch_size))
-        return [dict(zip(labels, row)) for row in log_probs.softmax(1).tolist()]
+        options = SearchOptions().updated(choices=labels, batch_size=batch_size)
+        found = self.model.search([Request(ids, options, ranks_all=True) for ids in sources])
+        return [probabilities(outputs, labels) for outputs in found]
 
     def score(
         self, sources: Iterable[Source], targets: Iterable[str], batch_size: int = 32
@@ -129,47 +131,46 @@ class T5HeadsPredictor(Predictor):
         sides = self.reader.encode_sources(sources), self.reader.encode_targets(targets)
         return self.score_ids(*sides, batch_size)
 
-    @torch.no_grad()
     def score_ids(self, sources: IdLists, targets: IdLists, batch_size: int) -> List[float]:
-        scores = torch.zeros(len(sources), dtype=torch.float64)
-        for rows in by_length([len(source) for source in sources], _checked(batch_size)):
-            source, target = (
-                Tokens.padded([side[row] for row in rows], self.model.t5.device)
-                for side in (sources, targets)
-            )
-            scores[rows] = -self.model.losses(source, target).surprisals.cpu().double().sum(1)
-        return scores.tolist()
+        options = SearchOptions().updated(batch_size=batch_size)
+        requests = [Request(source, options, target) for source, target in zip(sources, targets)]
+        return [output.score for (output,) in self.model.search(requests)]
 
     def attention(self, source: str, target: Optional[str] = None) -> AttentionMaps:
         """Every head's weights, for the given target or else the model's own output."""
         (source_ids,) = self.reader.encode_sources([source])
         check_length("source", source_ids)
         if target is None:
-            max_steps = min(self.model.t5.beam_search.max_steps, MAX_TOKENS)
+            max_steps = min(self.model.options.max_steps, MAX_TOKENS)
             options = self.model.search_options(max_steps=max_steps)
-            target_ids = self._search([Request(source_ids)], options, False)[0][0].tokens
+            target_ids = self._search([Request(source_ids, options)])[0][0].tokens
         else:
             (target_ids,) = self.reader.encode_targets([target])
         return attention_maps(self.model.t5, self.model.tokenizer, source_ids, target_ids)
 
-    def requests(self, texts: Iterable[Source]) -> List[Request]:
+    def requests(self, texts: Iterable[Source], options: SearchOptions) -> List[Request]:
         """What the search needs to know of each text."""
         pairs = list(map(self.reader.to_pair, _listed("texts", texts, dict)))
-        return [
-            Request(
-                ids if pair.source.strip() else [],
-                pair.choices,
-                pair.target_prefix,
-                self.reader.labels_for(pair),
+        sources, requests = self.reader.encode_sources(pairs), []
+        for pair, ids, own in zip(pairs, sources, options.for_each(len(pairs))):
+            own = dataclasses.replace(
+                own,
+                choices=pair.choices or own.choices or self.reader.labels_for(pair) or None,
+                target_prefixes=pair.target_prefix or own.target_prefixes,
             )
-            for pair, ids in zip(pairs, self.reader.encode_sources(pairs))
-        ]
+            requests.append(
+                Request(
+                    ids if pair.source.strip() else [],
+                    own,
+                    keep_sentinels=self.model.keep_sentinels,
+                )
+            )
+        return requests
 
-    def _search(
-        self, requests: Sequence[Request], options: SearchOptions, scored: bool
-    ) -> List[List[Output]]:
-        found = self.model.new_search(requests, options, scored=scored).run()
-        self.model.notices.observe(found, options)
+    def _search(self, requests: Sequence[Request]) -> List[List[Output]]:
+        found = self.model.search(requests)
+        if requests:
+            self.model.notices.observe(found, requests[0].options)
         self.model.notices.report()
         return found
 
@@ -225,7 +226,3 @@ def _listed(name: str, texts: Iterable[Any], other_type: type = str) -> List[Any
         if not isinstance(text, (str, other_type)):
             raise InputError(f"{name}[{index}] is {text!r}, which is not a text.")
     return texts
-
-
-def _checked(batch_size: int) -> int:
-    return SearchOptions().updated(batch_size=batch_size).batch_size

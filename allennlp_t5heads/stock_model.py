@@ -12,6 +12,7 @@ from allennlp.training.metrics import BLEU, ROUGE
 
 from allennlp_t5heads import compat
 from allennlp_t5heads.decoding.jobs import Output
+from allennlp_t5heads.decoding.settings import with_parts_of
 from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.model import Metadata, T5HeadsModel
 
@@ -44,6 +45,7 @@ class StockT5Model(T5HeadsModel):
             **kwargs,
         )
         self.t5.beam_search = beam_search.construct(end_index=self.t5.eos_token_id, vocab=vocab)
+        self.search_settings.options = with_parts_of(self.t5.beam_search)
         markers = {self.t5.pad_token_id, self.t5.decoder_start_token_id, self.t5.eos_token_id}
         self._id_metrics = [ROUGE(exclude_indices=markers), BLEU(exclude_indices=markers)]
 

@@ -16,10 +16,10 @@ from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.checkpoints import open_source
 from allennlp_t5heads.checkpoints.checkpoint import build_module
 from allennlp_t5heads.checkpoints.overrides import override, without_precomputation
-from allennlp_t5heads.decoding.decoder import DecoderCache, PreparedDecoder
+from allennlp_t5heads.decoding import runners
 from allennlp_t5heads.decoding.jobs import Request
-from allennlp_t5heads.decoding.search import Search
-from allennlp_t5heads.decoding.settings import options_of
+from allennlp_t5heads.decoding.scheduler import Scheduler
+from allennlp_t5heads.decoding.settings import with_parts_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.layers.batches import Tokens
@@ -54,7 +54,6 @@ class T5HeadsModule(EncoderDecoder, T5):
         self.build(Geometry.from_dict({**self.defaults, **settings}), initialize)
         self.wrap_blocks(checkpoint_wrapper, ddp_accelerator)
         self.generation_config: Dict[str, Any] = {}  # the checkpoint's generation_config.json
-        self._decoders = DecoderCache()
         self.output_attentions = output_attentions
         self.output_all_hidden_states = output_all_hidden_states
         self.model_dim = self.geometry.hidden_size
@@ -108,25 +107,22 @@ class T5HeadsModule(EncoderDecoder, T5):
                 "Train the archive that it was made from, and precompute again."
             )
 
-    def prepared(self, precision: str = "float32") -> PreparedDecoder:
-        """This module as it is now, ready for decoding."""
-        return self._decoders.get(self, precision)
-
     def train(self, mode: bool = True) -> "T5HeadsModule":
         if mode:
-            self._decoders.clear()  # Its copies of the weights would only take up room.
+            runners.forget(self)  # Its copies of the weights would only take up room.
         return super().train(mode)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Every move to another device or type passes here."""
-        self._decoders.clear()
+        runners.forget(self)
         return super()._apply(*args, **kwargs)
 
     def _beams(self, source: Tokens) -> Tuple[Tensor, Tensor]:
         """Tokens [B, beams, steps] and scores [B, beams], best first, as the parent gives them."""
         width, end = self.beam_search.beam_size, self.eos_token_id
-        options = options_of(self.beam_search, {"n_best": width, "batch_size": len(source.ids)})
-        found = Search(self.prepared(), list(map(Request, source.unpadded())), options).run()
+        options = with_parts_of(self.beam_search).updated(n_best=width)
+        requests = [Request(ids, options) for ids in source.unpadded()]
+        found = Scheduler(self, slots=len(requests)).run(requests)
         steps = max(len(output.tokens) for outputs in found for output in outputs)
         tokens = torch.full((len(found), width, steps), end)
         scores = torch.full(

@@ -4,7 +4,7 @@ class TestMine(AttentionProperties):
     attention = {"type": "mine"}
 """
 
-from typing import Any, Dict, List, Tuple
+from typing import Any, Dict, List, Sequence, Tuple
 
 import pytest
 import torch
@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from allennlp_t5heads.attention.site import HeadRecord
-from allennlp_t5heads.decoding.stepper import Stepper
+from allennlp_t5heads.decoding.module_runner import ModuleRunner
+from allennlp_t5heads.decoding.rows import Row
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import Tokens
-from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.t5_module import T5HeadsModule, TransformerModule
 from allennlp_t5heads.training.disagreement import TERMS, Disagreement
 from allennlp_t5heads.training.objective import Objective
@@ -47,6 +47,10 @@ def run(module: T5HeadsModule, source: Tokens, inputs: Tokens) -> Tuple[Tensor, 
     records: List[HeadRecord] = []
     decoded = module.decode(*inputs, module.encode(*source, records.append), records.append)
     return decoded.layout.pad(module.logits(decoded.hidden)), records
+
+
+def _last_row(tokens: Sequence[int], columns: Sequence[int]) -> Row:
+    return Row(tokens[-1], tuple(columns))
 
 
 def assert_close(actual: Tensor, expected: Tensor) -> None:
@@ -94,31 +98,32 @@ class AttentionProperties:
     @torch.no_grad()
     def test_stepwise_decoding_equals_one_pass(self, module: T5HeadsModule) -> None:
         source, beams = random_tokens(7, 4), 3
-        stepper = Stepper(module.prepared().parts.decoder, module.encode(*source), beams)
-        history = torch.zeros(2, beams, 0, dtype=torch.long)
+        runner = ModuleRunner(module, "float32", 13)
+        (caches,) = runner.encode(source.unpadded())
+        history = torch.zeros(2, beams, 0, 2, dtype=torch.long)  # each token, and its column
         sources = source.rows([0] * beams + [1] * beams)
-        for _ in range(POSITIONS):
-            history = torch.cat([history, torch.randint(13, (2, beams, 1))], dim=2)
-            stepwise = module.logits(stepper.step(history[:, :, -1]))
-            inputs = history.flatten(0, 1)
-            whole = run(module, sources, Tokens(inputs, inputs >= 0))[0]
-            assert_close(stepwise, whole[:, -1])
+        for step in range(POSITIONS):
+            columns = torch.arange(beams).expand(2, -1) + step * beams
+            new = torch.stack([torch.randint(13, (2, beams)), columns], dim=2)
+            history = torch.cat([history, new.unsqueeze(2)], dim=2)
+            rows = [[_last_row(*beam.t().tolist()) for beam in own] for own in history]
+            stepwise = module.logits(runner.hidden_states(caches, rows))
+            inputs = history[..., 0].flatten(0, 1)
+            assert_close(stepwise, run(module, sources, Tokens(inputs, inputs >= 0))[0][:, -1])
             parents = torch.randint(beams, (2, beams))  # reorders, duplicates and drops
-            stepper.follow(parents)
-            history = history.gather(1, parents.unsqueeze(2).expand_as(history))
+            history = history.gather(1, parents[:, :, None, None].expand_as(history))
 
     @torch.no_grad()
     def test_sentences_at_different_steps_decode_together(self, module: T5HeadsModule) -> None:
-        def started(source: StackOutput, inputs: Tensor) -> Stepper:
-            stepper = Stepper(module.prepared().parts.decoder, source)
-            for column in inputs.split(1, dim=1):
-                stepper.step(column)
-            return stepper
-
         pairs = [(random_tokens(7), random_tokens(3)), (random_tokens(4), random_tokens(8))]
-        pool, other = (started(module.encode(*s), t.ids[:, :-1]) for s, t in pairs)
-        pool.absorb([other])
-        stepwise = module.logits(pool.step(torch.cat([t.ids[:, -1:] for _, t in pairs])))
+        runner, caches, last_rows = ModuleRunner(module, "float32", 13), [], []
+        for source, target in pairs:
+            ((cache,),), (ids,) = runner.encode(source.unpadded()), target.unpadded()
+            *rows, last = (_last_row(ids[:n], range(n)) for n in range(1, len(ids) + 1))
+            runner.hidden_states([cache], [rows])
+            caches.append(cache)
+            last_rows.append([last])
+        stepwise = module.logits(runner.hidden_states(caches, last_rows))
         assert_close(stepwise, torch.cat([run(module, *pair)[0][:, -1] for pair in pairs]))
 
     def test_weights_are_zero_where_not_allowed(self, module: T5HeadsModule) -> None:

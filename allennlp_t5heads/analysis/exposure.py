@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from allennlp_t5heads.analysis.running import batches, evaluating
-from allennlp_t5heads.decoding.decoder import PreparedDecoder
 from allennlp_t5heads.decoding.jobs import Request
 from allennlp_t5heads.decoding.options import SearchOptions
-from allennlp_t5heads.decoding.search import Search
+from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.layers.batches import IdLists, Tokens
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
@@ -53,9 +52,8 @@ def exposure_bias(
     # Shape: [positions, the five sums of Comparison.from_sums]
     sums = torch.zeros(max(map(len, targets), default=0), 5, dtype=torch.float64)
     with evaluating(module):
-        decoder = PreparedDecoder(module)
         for source, target in batches(module, sources, targets, batch_size):
-            own_tokens = _free_run(decoder, source, target.ids.size(1))
+            own_tokens = _free_run(module, source, target.ids.size(1))
             per_token = _compare(module, source, target, own_tokens).cpu().double()
             positions = target.mask.cpu().nonzero()[:, 1]
             sums.index_add_(0, positions, per_token)
@@ -63,11 +61,11 @@ def exposure_bias(
     return Exposure(len(sources), Comparison.from_sums(sums.sum(0)), by_position)
 
 
-def _free_run(decoder: PreparedDecoder, source: Tokens, steps: int) -> Tensor:
+def _free_run(module: EncoderDecoder, source: Tokens, steps: int) -> Tensor:
     """The likeliest tokens [B, steps], among which the end token is one like any other."""
-    requests = list(map(Request, source.unpadded()))
-    options = SearchOptions(beam_size=1, max_steps=steps, batch_size=len(requests))
-    found = Search(decoder, requests, options, scored=False, stops_at_end=False).run()
+    options = SearchOptions(beam_size=1, max_steps=steps)
+    requests = [Request(ids, options, stops_at_end=False) for ids in source.unpadded()]
+    found = Scheduler(module, slots=len(requests)).run(requests)
     return source.ids.new_tensor([output.tokens for (output,) in found])
 
 

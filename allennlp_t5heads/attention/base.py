@@ -218,13 +218,13 @@ class HeadAttention(AttentionModule, Registrable):
         attended = query_states if source_states is None else source_states
         queries, keys = (Layout(s.new_ones(s.shape[:2])) for s in (query_states, attended))
         first = 0 if cross or past_value_states is None else past_value_states.size(2)
-        cache = Cache(len(attended), first + attended.size(1))
+        cache, size = Cache(), (len(attended), first + attended.size(1))
         if first:
-            cache.places = Layout(attended.new_ones(len(attended), first)).places
+            cache.expect(*size, Layout(attended.new_ones(len(attended), first)).places)
             for name, past in (("key", past_key_states), ("value", past_value_states)):
                 if past is not None:
                     cache.update((self.layer_index, name), past.transpose(1, 2).flatten(0, 1))
-        cache.places = keys.places[0], keys.places[1] + first
+        cache.expect(*size, (keys.places[0], keys.places[1] + first))
         if cross and source_attention_mask is not None:
             attention_mask = source_attention_mask
         span = Span.after(first, queries, keys, attention_mask, self.is_decoder and not cross)
@@ -240,10 +240,10 @@ class HeadAttention(AttentionModule, Registrable):
         site = Site(name, queries, keys, span, cache, records.append, head_mask)
         source = keys.pack(attended) if cross else None
         output, _ = self.attend(queries.pack(query_states), site, source, position_bias, vectors)
-        stored = {name: rows for (_, name), rows in cache.tensors.items()}
+        stored = tuple(cache.update((self.layer_index, name), None) for name in ("key", "value"))
         return AttentionOutput(
             hidden_states=queries.pad(output),
-            key_value_state=(stored.get("key"), stored["value"]) if use_cache else None,
+            key_value_state=stored if use_cache else None,
             position_bias=position_bias,
             attention_probs=records[0].weights if output_attentions else None,
         )

@@ -1,8 +1,8 @@
 """What an attention is told about the pass that it runs in, and what it tells a probe."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Callable, Dict, List, Optional
+from typing import Callable, List, Optional
 
 from torch import Tensor
 
@@ -53,7 +53,6 @@ class Site:
     cache: Optional[Cache] = None
     probe: Optional[Probe] = None
     head_mask: Optional[Tensor] = None
-    shared: Dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the rest
 
     @property
     def is_cross(self) -> bool:

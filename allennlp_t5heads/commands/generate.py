@@ -71,9 +71,7 @@ def run(args: argparse.Namespace) -> None:
                 if prefixes is not None:
                     own = list(islice(unused_prefixes, len(window)))
                     settings = settings.updated(target_prefixes=own)
-                requests = predictor.requests(window)
-                search = model.new_search(requests, settings, scored=args.json, seeds=seeds)
-                found = search.run(progress.update)
+                found = model.search(predictor.requests(window, settings), progress.update, seeds)
                 model.notices.observe(found, settings)
                 output.writelines(_line(outputs, args.json) + "\n" for outputs in found)
                 output.flush()

@@ -4,7 +4,7 @@ Each is probed once, by running it. Every caller works without it, in plain PyTo
 """
 
 import inspect
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, Callable, Dict, Iterable, Optional
 
 import torch
@@ -15,7 +15,6 @@ Product = Callable[[Tensor], Tensor]
 
 # oneDNN compiles a kernel for each number of rows, which a smaller weight does not pay back.
 _ONEDNN_MIN_WEIGHT = 1 << 17
-_TYPICAL_ROWS = 32
 _FEW_ROWS = 64
 
 
@@ -26,8 +25,6 @@ def _has_instructions(name: str) -> bool:
 # With these instructions, oneDNN multiplies many float32 rows 1.4 times as fast as torch's default
 # library. With others the default is level or ahead. Measuring would make runs differ in rounding.
 _ONEDNN_LEADS_ON_MANY_ROWS = _has_instructions("avx512_bf16") and not _has_instructions("amx_tile")
-# On the other processors with AVX-512, that library is a third faster on a step's packed products.
-_MKL_LEADS_ON_PACKED = _has_instructions("avx512") and not _ONEDNN_LEADS_ON_MANY_ROWS
 
 
 def on_cpu(tensor: Tensor) -> bool:
@@ -38,29 +35,22 @@ def _onednn_product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None)
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
 
 
-def _onednn_pack(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-
-
 @lru_cache(maxsize=None)
 def _onednn_works(dtype: torch.dtype) -> bool:
     ones = torch.ones(2, 64, dtype=dtype)
     try:
-        return bool((_onednn_product(ones, _onednn_pack(ones)) == 64).all())
+        return bool((_onednn_product(ones, ones) == 64).all())
     except (AttributeError, RuntimeError):
         return False
 
 
-def has_onednn(weight: Tensor) -> bool:
+def prefers_onednn(weight: Tensor) -> bool:
     return (
         on_cpu(weight)
+        and weight.numel() >= _ONEDNN_MIN_WEIGHT
         and weight.dtype in (torch.float32, torch.bfloat16)
         and _onednn_works(weight.dtype)
     )
-
-
-def prefers_onednn(weight: Tensor) -> bool:
-    return weight.numel() >= _ONEDNN_MIN_WEIGHT and has_onednn(weight)
 
 
 def _with_round_rows(multiply: Product, rows: Tensor) -> Tensor:
@@ -80,35 +70,6 @@ def product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tens
     # The kernel rearranges its second operand at each call, so that should be the small one.
     swapped = _with_round_rows(lambda rows: _onednn_product(weight, rows.contiguous()).t(), rows)
     return swapped.contiguous()
-
-
-def _mkl_packed(weight: Tensor, bias: Optional[Tensor]) -> Product:
-    multiply = torch.ops.mkl._mkl_linear.default
-    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
-    # Told that it was packed for this many rows, the kernel reads only the original's shape.
-    shape = weight.new_empty(()).expand(weight.shape)
-    return lambda rows: multiply(rows, packed, shape, bias, rows.numel() // rows.size(-1))
-
-
-@lru_cache(maxsize=None)
-def _mkl_works() -> bool:
-    """Whether one packing serves any number of rows, which MKL does not promise."""
-    weight = torch.arange(200 * 300.0).view(200, 300) % 7
-    try:
-        multiply = _mkl_packed(weight, None)
-        return all(multiply(weight[:n]).equal(weight[:n] @ weight.t()) for n in (1, 3, 32, 200))
-    except (AttributeError, RuntimeError):
-        return False
-
-
-def packed_product(weight: Tensor, bias: Optional[Tensor]) -> Product:
-    """`product` with a copy of the weight laid out once in the order that the kernel reads."""
-    if _MKL_LEADS_ON_PACKED and on_cpu(weight) and weight.dtype == torch.float32 and _mkl_works():
-        return _mkl_packed(weight, bias)
-    if not has_onednn(weight):
-        return lambda rows: F.linear(rows, weight, bias)
-    packed = _onednn_pack(weight)
-    return partial(_with_round_rows, lambda rows: _onednn_product(rows, packed, bias))
 
 
 def has_native_bfloat16(device: torch.device) -> bool:

@@ -1,1 +1,1 @@
-"""The prepared decoder, and the one search that runs on it."""
+"""The searches, the scheduler that runs many at once, and the two runners beneath it."""

@@ -1,89 +1,100 @@
-"""Runs a user's own AllenNLP constraints, sampler or search.
+"""Runs a user's own AllenNLP constraints, sampler or search, on one sentence at a time."""
 
-Constraints and samplers see one sentence at a time, so that sentences can still leave a batch.
-"""
+from typing import Any, Callable, List, Sequence, Tuple
 
-from typing import List, Tuple
-
+import numpy
 import torch
-import torch.nn.functional as F
 from allennlp.nn.beam_search import BeamSearch, Sampler, StateType
 from torch import Tensor
 
-from allennlp_t5heads.decoding.beams import Beams
-from allennlp_t5heads.decoding.decoder import PreparedDecoder
-from allennlp_t5heads.decoding.jobs import Job, Output
-from allennlp_t5heads.decoding.options import SearchOptions
+from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Output, Search
+from allennlp_t5heads.decoding.rows import Offer, Row
+
+_LOWEST = torch.finfo(torch.float32).min
+_IMPOSSIBLE = -1e30  # AllenNLP's constraints mark a token with the lowest float, and ours with −∞
 
 
-def constrained(options: SearchOptions, beams: Beams, scores: Tensor) -> Tensor:
-    """A copy of `scores` [sentences · beams, vocabulary] after every constraint."""
-    scores = scores.clone()
-    for job, rows in zip(beams.jobs, scores.split(options.beam_size)):
-        if not job.steps:  # AllenNLP starts with one beam.
-            job.constraint_states = [constraint.init_state(1) for constraint in options.constraints]
-            rows = rows[:1]
-        for constraint, state in zip(options.constraints, job.constraint_states):
-            rows.copy_(constraint.apply(state, rows.unsqueeze(0))[0].clone())
-    return scores
-
-
-def update_constraints(options: SearchOptions, beams: Beams, parents: Tensor) -> None:
-    for row, job in enumerate(beams.jobs if options.constraints else ()):
-        tokens = beams.history[row : row + 1, :, -1]
-        pointers = parents[row : row + 1] if job.steps > 1 else None
-        job.constraint_states = [
-            constraint.update_state(state, tokens, pointers)
-            for constraint, state in zip(options.constraints, job.constraint_states)
-        ]
-
-
-def sample(options: SearchOptions, beams: Beams, scores: Tensor) -> Tuple[Tensor, ...]:
-    """The gains and tokens [sentences · beams, offers], and the picks [sentences, beams]."""
-    sampler, width = options.sampler, options.beam_size
-    assert sampler is not None
-    lowest = torch.finfo(scores.dtype).min
-    scores = scores.clamp(min=lowest).masked_fill_(~beams.live.view(-1, 1), lowest)
-    scores[:, beams.end].masked_fill_(~beams.live.view(-1), 0)
-    results = []
-    for job, rows, totals in zip(beams.jobs, scores.split(width), beams.totals):
-        if job.steps:
-            count = options.per_node_beam_size or width
-            gains, tokens, state = sampler.sample_nodes(rows, count, job.sampler_state)
-            offers = (gains + totals.unsqueeze(1)).view(1, -1)
-            _, picks, job.sampler_state = sampler.sample_beams(offers, width, state)
+def search_with_parts(job: Job) -> Search:
+    """Beam search as AllenNLP's parts expect it: ended beams keep their rows, in their order."""
+    options, beams = job.options, [Hypothesis()]
+    sampler = options.sampler or BeamSearch(job.end).sampler
+    states = [constraint.init_state(1) for constraint in options.constraints]
+    sampler_state: Any = None
+    for step in range(job.limit):
+        live = [n for n, beam in enumerate(beams) if _is_possible(beam) and not job.has_ended(beam)]
+        if not live:
+            break
+        rows = job.rows([beams[n] for n in live], 0, whole=True)
+        ran = dict(zip(live, zip(rows, (yield rows))))
+        scores = numpy.zeros((len(beams), job.rules.size), numpy.float32)
+        for n, (_, offer) in ran.items():
+            scores[n] = job.penalised(beams[n], offer)
+        for constraint, state in zip(options.constraints, states):
+            scores = constraint.apply(state, torch.from_numpy(scores).unsqueeze(0))[0].numpy()
+        for n in range(len(beams)):
+            if n in ran:
+                job.rules.masked(scores[n], ran[n][0].allowed)
+            else:
+                scores[n], scores[n, job.end] = _LOWEST, 0
+        clamped = torch.from_numpy(scores).clamp(min=_LOWEST)  # Shape: [beams, vocabulary]
+        if step:
+            count = options.per_node_beam_size or options.beam_size
+            gains, tokens, sampler_state = sampler.sample_nodes(clamped, count, sampler_state)
+            totals = (gains + torch.tensor([[beam.total] for beam in beams])).view(1, -1)
+            _, picks, sampler_state = sampler.sample_beams(totals, options.beam_size, sampler_state)
+            parents = [pick // count for pick in picks[0].tolist()]
+            gains, tokens = gains.view(-1)[picks], tokens.reshape(-1)[picks]
         else:
             # The inherited `sample_beams` takes the likeliest tokens, which is not sampling.
             inherits = type(sampler).sample_beams is Sampler.sample_beams
             draw = sampler.sample_nodes if inherits else sampler.sample_beams
-            state = sampler.init_state(rows[:1], 1, rows.size(1))
-            gains, tokens, job.sampler_state = draw(rows[:1], width, state)
-            gains, tokens = gains.expand(width, -1), tokens.expand(width, -1)
-            picks = torch.arange(width, device=rows.device).unsqueeze(0)
-        results.append((gains, tokens, picks))
-    return tuple(torch.cat(parts) for parts in zip(*results))
+            sampler_state = sampler.init_state(clamped, 1, job.rules.size)
+            gains, tokens, sampler_state = draw(clamped, options.beam_size, sampler_state)
+            parents = [0] * options.beam_size
+        beams = [
+            _extended(beams[parent], ran.get(parent), token, gain)
+            for parent, token, gain in zip(parents, tokens[0].tolist(), gains[0].tolist())
+        ]
+        pointers = torch.tensor([parents]) if step else None
+        states = [
+            constraint.update_state(state, tokens, pointers)
+            for constraint, state in zip(options.constraints, states)
+        ]
+        if len(beams) == 1:
+            job.written = beams[0].tokens
+    return job.ranked(list(filter(_is_possible, beams)))
 
 
-def run_own_search(
-    search: BeamSearch, decoder: PreparedDecoder, jobs: List[Job], vocabulary: int
-) -> None:
-    """Let a subclass of `BeamSearch` find the outputs. It reports scores and no log-probability."""
-    width, geometry = search.beam_size, decoder.geometry
-    stepper = decoder.start([job.source for job in jobs], width)
+def _is_possible(beam: Hypothesis) -> bool:
+    return beam.total > _IMPOSSIBLE
+
+
+def _extended(beam: Hypothesis, ran: Any, token: int, gain: float) -> Hypothesis:
+    if ran is None:
+        return beam._replace(total=beam.total + gain)
+    row, offer = ran
+    return beam.then(row, token, gain, float(offer.logits[token]) - offer.normaliser)
+
+
+def own_search(job: Job, run: Callable[[Sequence[Row]], List[Offer]]) -> Search:
+    """A subclass of `BeamSearch` has a loop of its own, so it runs its rows itself."""
+    search = job.options.as_own_search()
+    paths: List[Any] = [()]
 
     def step(tokens: Tensor, state: StateType) -> Tuple[Tensor, StateType]:
-        # The search reorders `state` as it reorders beams, and starts with one row a sentence.
-        rows = slice(None, None, 1 if "beam" in state else width)
-        if "beam" in state:
-            stepper.follow(state["beam"].view(-1, width))
-        hidden = stepper.step(tokens.view(len(jobs), -1).expand(-1, width))[rows]
-        state["beam"] = torch.arange(width, device=tokens.device).repeat(len(jobs))[rows]
-        log_probs = decoder.output.logits(hidden).log_softmax(1)
-        spare = log_probs.size(1) - vocabulary
-        return F.pad(log_probs[:, :vocabulary], (0, spare), value=-torch.inf), state
+        # The search reorders `state` as it reorders beams.
+        pasts = [paths[row] for row in state["row"].tolist()]
+        job.columns.reserve(len(pasts), pasts)
+        paths[:] = map(job.columns.extend, pasts)
+        offers: Any = run([Row(*each, whole=True) for each in zip(tokens.tolist(), paths)])
+        rows = [job.rules.masked(offer.logits - offer.normaliser, None) for offer in offers]
+        return torch.from_numpy(numpy.stack(rows)), {"row": torch.arange(len(rows))}
 
-    start = torch.full_like(stepper.steps, geometry.decoder_start_token_id)
-    tokens, scores = search.search(start, {}, step)
-    for job, rows, row_scores in zip(jobs, tokens.tolist(), scores.tolist()):
-        for row, score in zip(rows, row_scores):
-            job.outputs.append(Output.ending_at(geometry.eos_token_id, row, score, None))
+    yield from ()
+    beams, scores = search.search(torch.tensor([job.start]), {"row": torch.tensor([0])}, step)
+    outputs = []
+    for tokens, score in zip(beams[0].tolist(), scores[0].tolist()):
+        is_cut = job.end not in tokens
+        tokens = tokens if is_cut else tokens[: tokens.index(job.end) + 1]
+        outputs.append(Output("", tokens, score, None, is_cut))
+    return sorted(outputs, key=lambda output: -output.score)[: job.options.n_best]

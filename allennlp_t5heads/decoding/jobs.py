@@ -1,20 +1,30 @@
-"""What goes into a search, what it keeps for each text, and what comes out."""
+"""What goes into a search, what it keeps on the way, and what comes out."""
 
-from dataclasses import dataclass, field
-from typing import Any, List, NamedTuple, Optional, Sequence
+import math
+from typing import Any, Generator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy
+import torch
 
-from allennlp_t5heads.decoding.rules import Path
+from allennlp_t5heads.decoding.options import SearchOptions
+from allennlp_t5heads.decoding.rows import Columns, Offer, Path, Row
+from allennlp_t5heads.decoding.rules import Rules
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.tokenization import TextTokenizer
+
+_EXACT_LEADERS = 32  # of a whole row, as a penalty or a draw may prefer any of them
 
 
 class Request(NamedTuple):
-    """A source, with what its own output must be. `None` leaves that to the options."""
+    """A source, and the options of its own search."""
 
     source: Sequence[int]  # empty for a blank text, which gets an empty output
-    choices: Optional[Sequence[str]] = None
-    target_prefix: Optional[str] = None
-    labels: Optional[Sequence[str]] = None  # the choices, unless it or the options have some
+    options: SearchOptions = SearchOptions()
+    target: Optional[Sequence[int]] = None  # scores this output, in place of a search
+    ranks_all: bool = False  # gives every one of the options' choices, the likeliest first
+    keep_sentinels: bool = False  # in the outputs' texts
+    stops_at_end: bool = True  # False: the end token is one like any other
 
 
 class Output(NamedTuple):
@@ -23,26 +33,101 @@ class Output(NamedTuple):
     score: float  # what ranks outputs
     log_prob: Optional[float]  # under the model alone; a user's own search gives none
     truncated: bool
-
-    @classmethod
-    def ending_at(
-        cls, end: int, tokens: List[int], score: float, log_prob: Optional[float]
-    ) -> "Output":
-        if end in tokens:
-            return cls("", tokens[: tokens.index(end) + 1], score, log_prob, False)
-        return cls("", tokens, score, log_prob, True)
+    token_log_probs: Optional[List[float]] = None  # one for each of `tokens`
+    source_truncated: bool = False
 
 
-@dataclass
+class Hypothesis(NamedTuple):
+    """An output so far. Its newest token has not run yet, so `path` does not hold it."""
+
+    total: float = 0.0  # what ranks beams: the log-probability, after any penalty
+    tokens: Tuple[int, ...] = ()
+    log_probs: Tuple[float, ...] = ()
+    path: Path = ()
+
+    def then(self, row: Row, token: int, gain: float, log_prob: float) -> "Hypothesis":
+        tokens, log_probs = (*self.tokens, token), (*self.log_probs, log_prob)
+        return Hypothesis(self.total + gain, tokens, log_probs, row.path)
+
+
+# A search yields the rows of each step, is sent their offers, and returns its outputs.
+Search = Generator[List[Row], List[Offer], List[Output]]
+
+
 class Job:
-    """One beam search, or one sample."""
+    """A request in the scheduler. When it has finished, it has `outputs` or an `error`."""
 
-    request: int  # its place among the requests
-    source: Sequence[int]
-    limit: int  # of steps
-    path: Optional[Path] = None
-    random: Optional[numpy.random.Generator] = None
-    steps: int = 0
-    constraint_states: List[Any] = field(default_factory=list)
-    sampler_state: Any = None
-    outputs: List[Output] = field(default_factory=list)  # without their texts
+    def __init__(
+        self, request: Request, geometry: Geometry, tokenizer: Optional[TextTokenizer]
+    ) -> None:
+        self.request, self.options = request, request.options
+        self.start = geometry.decoder_start_token_id
+        self.end = geometry.eos_token_id if request.stops_at_end else -1
+        self.limit = self.options.max_steps
+        if self.options.extra_steps is not None:
+            self.limit = min(self.limit, len(request.source) + self.options.extra_steps)
+        self.rules = Rules(self.options, geometry, tokenizer, self.limit)
+        self.columns = Columns()
+        self.written: Sequence[int] = ()  # so far, by a search with a single hypothesis
+        self.outputs: List[Output] = []  # best first
+        self.error: Optional[Exception] = None
+
+    def has_ended(self, hypothesis: Hypothesis) -> bool:
+        return bool(hypothesis.tokens) and hypothesis.tokens[-1] == self.end
+
+    def rows(self, live: Sequence[Hypothesis], best: int, whole: bool) -> List[Row]:
+        """The next row of each hypothesis. The columns of all others are free again."""
+        self.columns.reserve(len(live), (each.path for each in live))
+        return [
+            Row(
+                each.tokens[-1] if each.tokens else self.start,
+                self.columns.extend(each.path),
+                _EXACT_LEADERS if whole else best,
+                self.rules.allowed(each.tokens),
+                whole=whole,
+            )
+            for each in live
+        ]
+
+    def penalised(self, hypothesis: Hypothesis, offer: Offer) -> numpy.ndarray:
+        """A whole row's log-probabilities [vocabulary], after the repetition penalty."""
+        assert offer.logits is not None
+        penalty, is_single = self.options.repetition_penalty, self.options.beam_size == 1
+        if penalty == 1:
+            return offer.logits - offer.normaliser
+        # As in transformers, a beam's log-probabilities are penalised, and otherwise logits.
+        scores = offer.logits - (0 if is_single else offer.normaliser)
+        used = [self.start, *hypothesis.tokens]
+        scores[used] = numpy.where(scores[used] < 0, scores[used] * penalty, scores[used] / penalty)
+        if is_single:
+            scores -= scores.max()
+            scores -= numpy.log(numpy.exp(scores).sum())
+        return scores
+
+    def check(self, offers: Sequence[Offer]) -> None:
+        if not all(math.isfinite(offer.normaliser) for offer in offers):
+            raise InputError(
+                "The model's scores are not finite numbers, so its weights are damaged or its "
+                "activations overflowed. Use an earlier checkpoint, or precision float32."
+            )
+
+    def ranked(self, found: Sequence[Hypothesis]) -> List[Output]:
+        """The best `n_best` of a search's last hypotheses, as outputs without their texts."""
+        if not found:
+            raise InputError(f"No output is allowed by {self.rules.names()}. Loosen one.")
+        outputs = map(self.output, found, self._final_scores(found))
+        return sorted(outputs, key=lambda output: -output.score)[: self.options.n_best]
+
+    def output(self, found: Hypothesis, score: float, text: str = "") -> Output:
+        log_probs, is_cut = list(found.log_probs), not self.has_ended(found)
+        return Output(text, list(found.tokens), score, math.fsum(log_probs), is_cut, log_probs)
+
+    def _final_scores(self, found: Sequence[Hypothesis]) -> List[float]:
+        penalty, scorer = self.options.length_penalty, self.options.scorer
+        if penalty is not None or scorer is None:
+            exponent = 1.0 if penalty is None else penalty
+            return [each.total / len(each.tokens) ** exponent for each in found]
+        steps = max(len(each.tokens) for each in found)
+        padded: Any = [each.tokens + (self.end,) * (steps - len(each.tokens)) for each in found]
+        totals = torch.tensor([[each.total for each in found]])
+        return scorer.score(torch.tensor([padded]), totals, self.end)[0].tolist()

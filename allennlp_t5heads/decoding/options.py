@@ -1,17 +1,36 @@
 """What a search can be asked: the one definition behind Python's arguments, flags and keys."""
 
+import copy
 import dataclasses
 import difflib
 import math
 import numbers
 import reprlib
-from typing import Any, Callable, Dict, Iterable, NamedTuple, Optional, Sequence, Union
+from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Sequence, Union
 
 from allennlp.nn.beam_search import BeamSearch, Constraint, FinalSequenceScorer, Sampler
 
 from allennlp_t5heads.errors import InputError
 
 SAMPLING = ("temperature", "top_k", "top_p")
+ALLENNLPS = ("beam_size", "max_steps", "min_steps")  # the options that its `BeamSearch` holds too
+TRANSFORMERS_NAMES = {
+    "num_beams": "beam_size",
+    "max_new_tokens": "max_steps",
+    "min_new_tokens": "min_steps",
+    "num_return_sequences": "n_best",
+    "length_penalty": "length_penalty",
+    "repetition_penalty": "repetition_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram_size",
+}
+_NEAREST_OPTIONS = {
+    **TRANSFORMERS_NAMES,
+    "max_length": "max_steps",
+    "min_length": "min_steps",
+    "do_sample": "temperature",
+    "bad_words_ids": "banned",
+}
+_MOST_OUTPUTS = 1000
 
 
 class Kind(NamedTuple):
@@ -21,6 +40,9 @@ class Kind(NamedTuple):
 
 
 _POSITIVE = Kind(int, "a whole number, at least 1", lambda value: value >= 1)
+_WIDTH = Kind(
+    int, f"a whole number from 1 to {_MOST_OUTPUTS}", lambda value: 1 <= value <= _MOST_OUTPUTS
+)
 _COUNT = Kind(int, "a whole number, at least 0", lambda value: value >= 0)
 _FACTOR = Kind(float, "a number above 0", lambda value: 0 < value < math.inf)
 _SHARE = Kind(float, "above 0 and at most 1", lambda value: 0 < value <= 1)
@@ -36,10 +58,10 @@ def _option(default: Any, kind: Kind, meaning: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class SearchOptions:
-    beam_size: int = _option(4, _POSITIVE, "hypotheses kept at each step; 1 is greedy search")
+    beam_size: int = _option(4, _WIDTH, "hypotheses kept at each step; 1 is greedy search")
     max_steps: int = _option(256, _POSITIVE, "the most tokens in an output")
     batch_size: int = _option(32, _POSITIVE, "texts at a time")
-    n_best: int = _option(1, _POSITIVE, "outputs for each text: a beam's best, or samples")
+    n_best: int = _option(1, _WIDTH, "outputs for each text: a beam's best, or samples")
     temperature: Optional[float] = _option(None, _FACTOR, "sample, with logits divided by this")
     top_k: Optional[int] = _option(None, _POSITIVE, "sample among this many likeliest tokens")
     top_p: Optional[float] = _option(None, _SHARE, "sample among tokens with this much probability")
@@ -50,7 +72,7 @@ class SearchOptions:
     repetition_penalty: float = _option(1.0, _FACTOR, "above 1, used tokens become less likely")
     no_repeat_ngram_size: int = _option(0, _COUNT, "no run of this many tokens comes twice")
     banned: Sequence[str] = _option((), _PHRASES, "words or phrases that no output holds")
-    choices: Optional[Sequence[str]] = _option(None, _CHOICES, "the output is one of these texts")
+    choices: Optional[Sequence[str]] = _option(None, _CHOICES, "answer with the likeliest of these")
     target_prefixes: Union[str, Sequence[str]] = _option("", _TEXTS, "how each output begins")
 
     # AllenNLP's parts, which only a `beam_search` block sets.
@@ -78,6 +100,24 @@ class SearchOptions:
             given.update(dict.fromkeys(SAMPLING))
         return dataclasses.replace(self, **given)
 
+    def for_each(self, count: int) -> List["SearchOptions"]:
+        """The options of each of `count` texts, with its own one of `target_prefixes`."""
+        prefixes = self.target_prefixes
+        if isinstance(prefixes, str):
+            return [self] * count
+        if len(prefixes) != count:
+            raise InputError(
+                f"There are {count} texts but {len(prefixes)} target_prefixes. Give one for each "
+                'text; "" leaves an output free.'
+            )
+        return [dataclasses.replace(self, target_prefixes=prefix) for prefix in prefixes]
+
+    def as_own_search(self) -> BeamSearch:
+        search = copy.copy(self.own_search)
+        vars(search).update({name: getattr(self, name) for name in ALLENNLPS})
+        vars(search).update(per_node_beam_size=self.per_node_beam_size or self.beam_size)
+        return search
+
     def check(self, vocabulary: int, position_limit: Optional[int]) -> None:
         """Refuse options that contradict each other, or that this model cannot follow."""
         if self.min_steps > self.max_steps:
@@ -100,6 +140,10 @@ class SearchOptions:
                 f"positions. Lower max_steps to {position_limit}, or train with a larger "
                 "module.max_positions."
             )
+        if self.own_search is not None:
+            for name in sorted(set(OPTIONS) - {*ALLENNLPS, "batch_size", "n_best"}):
+                if getattr(self, name) != OPTIONS[name].default:
+                    raise InputError(f"beam_search.type is a search of your own, without {name}.")
         if self.sampler is not None and (self.samples or self.seed is not None):
             raise InputError(
                 "beam_search.sampler is a sampler of your own, which draws its own numbers. Leave "
@@ -112,11 +156,16 @@ OPTIONS: Dict[str, dataclasses.Field] = {
 }
 
 
-def _checked(name: str, value: Any) -> Any:
-    if name not in OPTIONS:
-        close = difflib.get_close_matches(name, OPTIONS, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"They are {', '.join(OPTIONS)}."
+def refuse_unknown(name: str, others: Iterable[str] = ()) -> None:
+    known = [*OPTIONS, *others]
+    if name not in known:
+        close = _NEAREST_OPTIONS.get(name) or "".join(difflib.get_close_matches(name, known, n=1))
+        hint = f"Did you mean {close}?" if close else f"They are {', '.join(known)}."
         raise InputError(f"{name} is not an option of the search. {hint}")
+
+
+def _checked(name: str, value: Any) -> Any:
+    refuse_unknown(name)
     kind = OPTIONS[name].metadata["kind"]
     if value is None or (name == "target_prefixes" and isinstance(value, str)):
         return value
@@ -129,4 +178,4 @@ def _checked(name: str, value: Any) -> Any:
         has_type = isinstance(value, number) and not isinstance(value, bool)
     if not (has_type and kind.accepts(value)):
         raise InputError(f"{name} is {reprlib.repr(value)}, but must be {kind.wanted}.")
-    return kind.type(value)
+    return tuple(value) if kind.type is list else kind.type(value)

@@ -1,29 +1,92 @@
-"""Which tokens may follow an output so far, under bans, choices, prefixes and n-gram blocking."""
+"""Which tokens may follow an output so far, under bans, prefixes and n-gram blocking."""
 
 import bisect
 import codecs
-import itertools
 import re
-from functools import lru_cache
-from typing import Dict, List, Optional, Sequence, Set, Tuple
+from functools import lru_cache, reduce
+from typing import Dict, List, Optional, Sequence
+
+import numpy
 
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.tokenization import TextTokenizer
 
-# Some tokenizers take away a space at these places when they decode.
-_TIDIED_SPACE = re.compile(r"(?<=\S)(?=[.?!,']|n't)|(?<=')(?=\S)")
-_MOST_TIDIED_SPACES = 8
+_STEERING = ("banned", "no_repeat_ngram_size", "min_steps", "target_prefixes", "constraints")
+
+
+class Rules:
+    """One job's rules. A mask has a bit for each id, lowest first, set if the id is allowed."""
+
+    def __init__(
+        self,
+        options: SearchOptions,
+        geometry: Geometry,
+        tokenizer: Optional[TextTokenizer],
+        limit: int,
+    ) -> None:
+        self.size, self._options, self._geometry = geometry.vocab_size, options, geometry
+        self._with_text = self.size if tokenizer is None else min(self.size, len(tokenizer))
+        self._prefix: List[int] = []
+        self._bans = self._word_starts = None
+        if tokenizer is None or options.choices is not None:  # Choices are checked as whole texts.
+            return
+        if options.banned:
+            self._bans = _bans_for(tokenizer, tuple(options.banned), self.size)
+        prefix = options.target_prefixes
+        if prefix:
+            assert isinstance(prefix, str)
+            self._prefix = _prefix_tokens(tokenizer, prefix, options, limit)
+            ends_word = prefix.strip() and prefix[-1] == " "
+            if ends_word and not tokenizer.decode([self._prefix])[0].endswith(" "):
+                self._word_starts = _word_starts(tokenizer, self.size)
+
+    def allowed(self, tokens: Sequence[int]) -> Optional[numpy.ndarray]:
+        """The mask for the token after `tokens`, or None if any may come."""
+        options, step = self._options, len(tokens)
+        if step < len(self._prefix):
+            return ~_mask_without([self._prefix[step]], self.size)
+        never = [self._geometry.eos_token_id] * (step < options.min_steps)
+        if options.no_repeat_ngram_size:
+            start = self._geometry.decoder_start_token_id
+            never += repeating([start, *tokens], options.no_repeat_ngram_size)
+        masks = [self._word_starts] if step == len(self._prefix) else []
+        if self._bans is not None:
+            never += self._bans.after(tokens)
+            masks.append(self._bans.always)
+        if never:
+            masks.append(_mask_without(never, self.size))
+        present = [mask for mask in masks if mask is not None]
+        return reduce(numpy.bitwise_and, present) if present else None
+
+    def masked(self, scores: numpy.ndarray, mask: Optional[numpy.ndarray]) -> numpy.ndarray:
+        """Set to −∞, in place, the `scores` [vocabulary] of ids without text or outside `mask`."""
+        scores[self._with_text :] = -numpy.inf
+        if mask is not None:
+            scores[numpy.unpackbits(mask, count=self.size, bitorder="little") == 0] = -numpy.inf
+        return scores
+
+    def names(self) -> str:
+        """The options in use that can rule an output out."""
+        return ", ".join(name for name in _STEERING if getattr(self._options, name))
+
+
+def _mask_without(tokens: Sequence[int], size: int) -> numpy.ndarray:
+    allowed = numpy.ones(size, bool)
+    allowed[[token for token in tokens if token < size]] = False
+    return numpy.packbits(allowed, bitorder="little")
 
 
 class Bans:
     """Phrases that no output holds. They are matched as bytes, so any split into tokens counts."""
 
-    def __init__(self, tokenizer: TextTokenizer, phrases: Sequence[str]) -> None:
+    def __init__(self, tokenizer: TextTokenizer, phrases: Sequence[str], size: int) -> None:
         self._bytes = tokenizer.token_bytes()
-        spellings = {text.encode() for phrase in phrases for text in _spellings(phrase)}
+        spellings = {phrase.encode() for phrase in phrases}
         holds_one = re.compile(b"|".join(map(re.escape, spellings))).search
-        self.always = [token for token, text in enumerate(self._bytes) if holds_one(text)]
+        holding = [token for token, text in enumerate(self._bytes) if holds_one(text)]
+        self.always = _mask_without(holding, size)
         self._longest = max(map(len, spellings))
         self._sorted_ids = sorted(range(len(self._bytes)), key=self._bytes.__getitem__)
         self._sorted_bytes = [self._bytes[token] for token in self._sorted_ids]
@@ -48,18 +111,10 @@ class Bans:
         return [token for end in ends for token in self._completing.get(end, ())]
 
 
-@lru_cache(maxsize=4)
-def bans_for(tokenizer: TextTokenizer, phrases: Tuple[str, ...]) -> Bans:
-    return Bans(tokenizer, phrases)
+_bans_for = lru_cache(maxsize=4)(Bans)
 
 
-def _spellings(phrase: str) -> Set[str]:
-    parts = _TIDIED_SPACE.split(phrase, _MOST_TIDIED_SPACES)
-    gaps = itertools.product(("", " "), repeat=len(parts) - 1)
-    return {parts[0] + "".join(map(str.__add__, spaces, parts[1:])) for spaces in gaps}
-
-
-def repeating(tokens: List[int], size: int) -> List[int]:
+def repeating(tokens: Sequence[int], size: int) -> Sequence[int]:
     """The tokens that would make a run of `size` tokens come a second time."""
     if size == 1 or not tokens:
         return tokens
@@ -71,85 +126,25 @@ def repeating(tokens: List[int], size: int) -> List[int]:
     ]
 
 
-class Path:
-    """What an output is held to: a beginning, or one of some whole texts."""
-
-    def __init__(self) -> None:
-        self.allowed: Dict[Tuple[int, ...], List[int]] = {}  # after these tokens, only those
-        self.forbidden: Dict[Tuple[int, ...], List[int]] = {}
-        self.texts: Dict[Tuple[int, ...], str] = {}  # of the choices, as they were written
-
-    def add(self, tokens: Sequence[int]) -> None:
-        for step, token in enumerate(tokens):
-            following = self.allowed.setdefault(tuple(tokens[:step]), [])
-            if token not in following:
-                following.append(token)
-
-
-def path_for(
-    tokenizer: TextTokenizer,
-    options: SearchOptions,
-    choices: Optional[Sequence[str]],
-    prefix: str,
-    limit: int,
-) -> Path:
-    path = Path()
-    if choices is not None:
-        for text, tokens in zip(choices, distinct_ids(tokenizer, choices)):
-            fits = options.min_steps < len(tokens) <= limit and text.startswith(prefix)
-            if fits and not _banned_in(text, options) and not _repeats(tokens, options):
-                path.add(tokens)
-                path.texts[tuple(tokens)] = text
-        if not path.texts:
-            raise InputError(
-                f"None of the choices is allowed by {steering_options(options, bool(prefix))}, "
-                f"within {limit} steps. Loosen one of them, or raise max_steps."
-            )
-        return path
+def _prefix_tokens(
+    tokenizer: TextTokenizer, prefix: str, options: SearchOptions, limit: int
+) -> List[int]:
     tokens = tokenizer.encode([prefix])[0][:-1]
-    problem = _banned_in(prefix, options) and "holds a text that banned forbids"
+    is_banned = any(phrase in prefix for phrase in options.banned)
+    problem = "holds a text that banned forbids" if is_banned else ""
     if len(tokens) > limit:
         problem = f"has {len(tokens)} tokens, but max_steps and extra_steps allow {limit}"
     if tokenizer.unk_id in tokens:
         problem = f"holds {tokenizer.unrepresentable(prefix)!r}, which the tokenizer lacks"
+    if options.own_search is not None:
+        problem = "cannot be followed by a search of your own"
     if problem:
         raise InputError(f"The target prefix {prefix!r} {problem}. Change it in target_prefixes.")
-    path.add(tokens)
-    if prefix.strip() and prefix[-1] == " " and not tokenizer.decode([tokens])[0].endswith(" "):
-        path.forbidden[tuple(tokens)] = _within_words(tokenizer)
-    return path
-
-
-def distinct_ids(tokenizer: TextTokenizer, texts: Sequence[str]) -> List[List[int]]:
-    """Each text's ids, which must tell it from the other texts."""
-    rows = tokenizer.encode(texts)
-    seen: Dict[Tuple[int, ...], str] = {}
-    for text, tokens in zip(texts, rows):
-        if seen.setdefault(tuple(tokens), text) != text:
-            raise InputError(
-                f"The model cannot tell {seen[tuple(tokens)]!r} from {text!r}: its tokenizer gives "
-                "both the same tokens. Reword one, or add the tokens that it lacks (add-tokens)."
-            )
-    return rows
-
-
-def steering_options(options: SearchOptions, has_prefix: bool) -> str:
-    """The names of the options in use that can rule a token out."""
-    names = ("banned", "no_repeat_ngram_size", "min_steps", "extra_steps", "constraints")
-    used = [name for name in names if getattr(options, name)] + ["target_prefixes"] * has_prefix
-    return ", ".join(used) or "max_steps"
-
-
-def _banned_in(text: str, options: SearchOptions) -> bool:
-    return any(phrase in text for phrase in options.banned)
-
-
-def _repeats(tokens: List[int], options: SearchOptions) -> bool:
-    size = options.no_repeat_ngram_size
-    return size > 0 and any(token in repeating(tokens[:n], size) for n, token in enumerate(tokens))
+    return tokens
 
 
 @lru_cache(maxsize=2)
-def _within_words(tokenizer: TextTokenizer) -> List[int]:
-    """The tokens that do not begin with a space."""
-    return [token for token, text in enumerate(tokenizer.token_bytes()) if text[:1] != b" "]
+def _word_starts(tokenizer: TextTokenizer, size: int) -> numpy.ndarray:
+    """The mask of the tokens that begin with a space."""
+    spellings = enumerate(tokenizer.token_bytes())
+    return _mask_without([token for token, text in spellings if text[:1] != b" "], size)

@@ -6,15 +6,15 @@ from typing import List, Optional, Sequence
 
 import numpy
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from numpy.random import Generator
 
+from allennlp_t5heads.decoding.beams import leaders
+from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Search
 from allennlp_t5heads.decoding.options import SearchOptions
-from allennlp_t5heads.decoding.top_tokens import top
-
-Generators = Sequence[numpy.random.Generator]
+from allennlp_t5heads.decoding.rows import Offer, Row
 
 _GROUP = 128
+_FEW = 256  # a runner finds this many likeliest tokens more quickly than it hands over a whole row
 
 
 class Seeds:
@@ -23,9 +23,7 @@ class Seeds:
     def __init__(self) -> None:
         self._seen: Counter = Counter()
 
-    def generators(
-        self, seed: Optional[int], source: Sequence[int], count: int
-    ) -> List[numpy.random.Generator]:
+    def generators(self, seed: Optional[int], source: Sequence[int], count: int) -> List[Generator]:
         if seed is None:  # Then `torch.manual_seed` and a config's seeds decide.
             key = [int(torch.randint(1 << 62, ()))]
         else:
@@ -36,48 +34,66 @@ class Seeds:
         return [numpy.random.default_rng([number, *key]) for number in range(count)]
 
 
-def sample(scores: Tensor, options: SearchOptions, generators: Generators) -> Tensor:
-    """A token [rows, 1] for each row of `scores` [rows, vocabulary], logits or their logarithms."""
-    if options.temperature not in (None, 1):
-        scores = scores / options.temperature
-    tokens = None
-    if options.top_k is not None and options.top_k < scores.size(1):
-        scores, tokens = top(scores, options.top_k)
-    probabilities = scores.softmax(1)
-    drawn = _draw(probabilities, generators)
+def sampling(job: Job, generators: Sequence[Generator]) -> Search:
+    """A sample for each generator, `batch_size` at a time."""
+    options, found = job.options, []
+    whole = options.repetition_penalty != 1 or (options.top_k or _FEW + 1) > _FEW
+    waiting = [(Hypothesis(), random) for random in generators]
+    while waiting:
+        running, waiting = waiting[: options.batch_size], waiting[options.batch_size :]
+        rows = job.rows([each for each, _ in running], options.top_k or 0, whole)
+        offers = yield rows
+        going_on = []
+        for (each, random), row, offer in zip(running, rows, offers):
+            if not offer.tokens:
+                return job.ranked([])
+            each = _extended(job, each, row, offer, random)
+            job.written = each.tokens
+            if job.has_ended(each) or len(each.tokens) == job.limit:
+                found.append(each)
+            else:
+                going_on.append((each, random))
+        waiting = going_on + waiting
+    return job.ranked(found)
+
+
+def _extended(job: Job, each: Hypothesis, row: Row, offer: Offer, random: Generator) -> Hypothesis:
+    if offer.logits is None:
+        place = draw(numpy.array(offer.log_probs, numpy.float32), job.options, random)
+        return each.then(row, offer.tokens[place], offer.log_probs[place], offer.log_probs[place])
+    scores = job.rules.masked(job.penalised(each, offer), row.allowed)
+    token = draw(scores, job.options, random)
+    log_prob = float(offer.logits[token]) - offer.normaliser
+    return each.then(row, token, float(scores[token]), log_prob)
+
+
+def draw(scores: numpy.ndarray, options: SearchOptions, random: Generator) -> int:
+    """A place in `scores`, which are logits or log-probabilities."""
+    places = None
+    if options.top_k is not None and options.top_k < len(scores):
+        places = leaders(scores, options.top_k)
+        scores = scores[places]
+    weights = numpy.zeros(len(scores) + -len(scores) % _GROUP, numpy.float32)
+    numpy.exp((scores - scores.max()) / (options.temperature or 1), out=weights[: len(scores)])
+    drawn = _race(weights, random)
     if options.top_p is not None and options.top_p < 1:
-        _redraw_outside_nucleus(drawn, probabilities, options.top_p, generators)
-    return drawn if tokens is None else tokens.gather(1, drawn)
+        # A token is in the nucleus if the likelier ones hold less than top_p. This needs no sort.
+        nucleus = options.top_p * weights.sum()
+        while True:
+            weights *= weights > weights[drawn]  # What is no likelier is outside, if this one is.
+            if weights.sum() < nucleus:
+                break
+            drawn = _race(weights, random)
+    return drawn if places is None else int(places[drawn])
 
 
-def _draw(weights: Tensor, generators: Generators) -> Tensor:
+def _race(weights: numpy.ndarray, random: Generator) -> int:
     """Draws a group of columns, then one of its columns, each as the winner of a race.
 
     A column that finishes after an exponential time ÷ its weight wins in proportion to its weight.
     Unlike a point on a running sum, a winner is not moved by rounding in the other columns.
     """
-    rows, columns = weights.shape
-    if columns % _GROUP:
-        weights = F.pad(weights, (0, -columns % _GROUP))
-    groups = weights.view(rows, -1, _GROUP)
-    count = groups.size(1) + _GROUP
-    draws = numpy.stack([random.standard_exponential(count) for random in generators])
-    times = torch.from_numpy(draws).to(weights).clamp_(min=1e-30)
-    group = (groups.sum(2) / times[:, _GROUP:]).argmax(1, keepdim=True)  # Shape: [rows, 1]
-    members = groups.gather(1, group.unsqueeze(2).expand(-1, 1, _GROUP)).squeeze(1)
-    return group * _GROUP + (members / times[:, :_GROUP]).argmax(1, keepdim=True)
-
-
-def _redraw_outside_nucleus(
-    drawn: Tensor, probabilities: Tensor, top_p: float, generators: Generators
-) -> None:
-    """A token is in the nucleus if the likelier ones hold less than `top_p`. This needs no sort."""
-    rows = list(range(len(drawn)))
-    while True:
-        likelier = probabilities.mul_(probabilities > probabilities.gather(1, drawn[rows]))
-        outside = (likelier.sum(1) >= top_p).nonzero().squeeze(1)
-        if not len(outside):
-            return
-        # Whatever is no likelier than a token outside is outside too.
-        rows, probabilities = [rows[row] for row in outside.tolist()], likelier[outside]
-        drawn[rows] = _draw(probabilities, [generators[row] for row in rows])
+    groups = weights.reshape(-1, _GROUP)
+    times = numpy.maximum(random.standard_exponential(len(groups) + _GROUP), 1e-30)
+    group = int((groups.sum(1) / times[_GROUP:]).argmax())
+    return group * _GROUP + int((groups[group] / times[:_GROUP]).argmax())

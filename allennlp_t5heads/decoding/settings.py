@@ -12,29 +12,26 @@ from allennlp.nn import beam_search as stock
 from allennlp.nn.beam_search import BeamSearch, FinalSequenceScorer
 from torch import Tensor
 
-from allennlp_t5heads.decoding.options import OPTIONS, SAMPLING, SearchOptions
+from allennlp_t5heads.decoding.options import (
+    ALLENNLPS,
+    OPTIONS,
+    SAMPLING,
+    TRANSFORMERS_NAMES,
+    SearchOptions,
+    refuse_unknown,
+)
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 logger = logging.getLogger(__name__)
 
-_SHARED_KEYS = ("beam_size", "max_steps", "min_steps")  # options that `BeamSearch` holds
 _PER_TOKEN = "length-normalized-sequence-log-prob"
+_PARTS = ("type", "per_node_beam_size", "final_sequence_scorer", "constraints", "sampler")
 _STOCK_SAMPLERS = {
     stock.MultinomialSampler: "multinomial",
     stock.TopKSampler: "top-k",
     stock.TopPSampler: "top-p",
     stock.GumbelSampler: "gumbel",
-}
-# The keys of generation_config.json, and their options.
-_GENERATION_KEYS = {
-    "num_beams": "beam_size",
-    "max_new_tokens": "max_steps",
-    "min_new_tokens": "min_steps",
-    "num_return_sequences": "n_best",
-    "length_penalty": "length_penalty",
-    "repetition_penalty": "repetition_penalty",
-    "no_repeat_ngram_size": "no_repeat_ngram_size",
 }
 _TOKEN_KEYS = ("bos_token_id", "decoder_start_token_id", "eos_token_id", "pad_token_id")
 _BOOKKEEPING = ("transformers_version", "_from_model_config", "use_cache", *_TOKEN_KEYS)
@@ -72,28 +69,23 @@ class SearchSettings:
             options = _block_options(keys, module, {} if self._needs_notice else generation)
             allennlp_keys = {key: value for key, value in keys.items() if key not in OPTIONS}
             allennlp_keys.setdefault("final_sequence_scorer", {"type": _PER_TOKEN})
-            allennlp_keys.update({name: getattr(options, name) for name in _SHARED_KEYS})
+            allennlp_keys.update({name: getattr(options, name) for name in ALLENNLPS})
             self.allennlp_search = BeamSearch.from_params(
                 Params(allennlp_keys, history="model.beam_search."),
                 end_index=module.geometry.eos_token_id,
                 vocab=vocab,
             )
+            self.options = with_parts_of(self.allennlp_search, options)
         except (TypeError, ValueError, InputError) as error:
             raise InputError(f"beam_search: {getattr(error, 'message', error)}") from error
-        # What AllenNLP's object can hold is read from it, since users may change it there.
-        self._own = {
-            name: getattr(options, name)
-            for name in OPTIONS
-            if name not in _SHARED_KEYS and getattr(options, name) != OPTIONS[name].default
-        }
 
-    def options(self, search: BeamSearch, given: Mapping[str, Any]) -> SearchOptions:
+    def under(self, given: Mapping[str, Any]) -> SearchOptions:
         """The block's options, under generation_config.json's if asked for, under `given`."""
-        given, layers = dict(given), [self._own]
+        given, options = dict(given), self.options
         if given.pop("generation_config", False):
             self._needs_notice = False
-            layers.append(generation_options(self._generation))
-        options = options_of(search, *layers, given)
+            options = options.updated(**generation_options(self._generation))
+        options = options.updated(**given)
         if self._needs_notice:
             self._needs_notice = False
             self._notice_unused(options)
@@ -103,7 +95,7 @@ class SearchSettings:
         unused = [
             f"{key}={value}"
             for key, value in _search_settings(self._generation).items()
-            if getattr(options, _GENERATION_KEYS.get(key, key), None) != value
+            if getattr(options, TRANSFORMERS_NAMES.get(key, key), None) != value
             and not (key == "do_sample" and options.samples)
         ]
         if unused:
@@ -117,6 +109,8 @@ class SearchSettings:
 def _block_options(
     keys: Dict[str, Any], module: EncoderDecoder, generation: Mapping[str, Any]
 ) -> SearchOptions:
+    for key in keys if "type" not in keys else ():  # A search of your own has its own keys.
+        refuse_unknown(key, _PARTS)
     given = {name: keys[name] for name in OPTIONS if keys.get(name) is not None}
     if "length_penalty" in given and keys.get("final_sequence_scorer"):
         raise InputError("length_penalty and final_sequence_scorer both rank outputs. Keep one.")
@@ -141,26 +135,21 @@ def _block_options(
     return options
 
 
-def options_of(search: BeamSearch, *layers: Mapping[str, Any]) -> SearchOptions:
-    """The options that AllenNLP's object stands for, under each of `layers` in turn."""
-    constraints, sampler = list(search.constraints), search.sampler
-    options = SearchOptions(
-        beam_size=search.beam_size,
-        max_steps=search.max_steps,
-        min_steps=search.min_steps or 0,
-        scorer=search.final_sequence_scorer,
-        constraints=constraints,
-        sampler=None if type(sampler) is stock.DeterministicSampler else sampler,
-    )
+def with_parts_of(search: BeamSearch, options: Optional[SearchOptions] = None) -> SearchOptions:
+    """`options` with all that AllenNLP's object holds. Its stock parts become options."""
+    keys: Dict[str, Any] = {name: getattr(search, name) or 0 for name in ALLENNLPS}
     if search.per_node_beam_size != search.beam_size:
-        options = dataclasses.replace(options, per_node_beam_size=search.per_node_beam_size)
-    for layer in layers:
-        options = options.updated(**layer)
+        keys["per_node_beam_size"] = search.per_node_beam_size
+    options = dataclasses.replace(options or SearchOptions(), **keys)
     if type(search) is not BeamSearch:
-        return _with_own_search(options, search)
+        return dataclasses.replace(options, own_search=search)
+    scorer, constraints, sampler = search.final_sequence_scorer, search.constraints, search.sampler
+    is_default = type(scorer) is stock.LengthNormalizedSequenceLogProbabilityScorer
+    keys = {"scorer": None if is_default and scorer.length_penalty == 1 else scorer}
     if [type(part) for part in constraints] == [stock.RepeatedNGramBlockingConstraint]:
-        size = options.no_repeat_ngram_size or constraints[0].ngram_size
-        options = dataclasses.replace(options, constraints=(), no_repeat_ngram_size=size)
+        keys["no_repeat_ngram_size"] = options.no_repeat_ngram_size or constraints[0].ngram_size
+    else:
+        keys["constraints"] = tuple(constraints)
     if type(sampler) in _STOCK_SAMPLERS:
         if options.beam_size > 1:
             _warn_once(
@@ -168,19 +157,10 @@ def options_of(search: BeamSearch, *layers: Mapping[str, Any]) -> SearchOptions:
                 f"beam_size {options.beam_size} is not used. Set it to 1; n_best gives several."
             )
         own = {name: getattr(sampler, name.replace("top_", ""), None) for name in SAMPLING}
-        given: Any = {name: getattr(options, name) or own[name] for name in SAMPLING}
-        options = dataclasses.replace(options, beam_size=1, sampler=None, **given)
-    return options
-
-
-def _with_own_search(options: SearchOptions, search: BeamSearch) -> SearchOptions:
-    for name in set(OPTIONS) - {*_SHARED_KEYS, "batch_size", "n_best"}:
-        if getattr(options, name) != OPTIONS[name].default:
-            raise InputError(f"beam_search.type is a search of your own, which has no {name}.")
-    search = copy.copy(search)
-    search.per_node_beam_size = options.per_node_beam_size or options.beam_size
-    vars(search).update({name: getattr(options, name) for name in _SHARED_KEYS})
-    return dataclasses.replace(options, own_search=search)
+        keys.update({name: getattr(options, name) or own[name] for name in SAMPLING}, beam_size=1)
+    elif type(sampler) is not stock.DeterministicSampler:
+        keys["sampler"] = sampler
+    return dataclasses.replace(options, **keys)
 
 
 def _search_settings(generation: Mapping[str, Any]) -> Dict[str, Any]:
@@ -199,7 +179,7 @@ def generation_options(generation: Mapping[str, Any]) -> Dict[str, Any]:
     for key, name in (("max_length", "max_steps"), ("min_length", "min_steps")):
         if key in left:
             options[name] = left.pop(key) - 1  # These count the start token.
-    options.update({name: left.pop(key) for key, name in _GENERATION_KEYS.items() if key in left})
+    options.update({name: left.pop(key) for key, name in TRANSFORMERS_NAMES.items() if key in left})
     sampling: Any = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' defaults
     sampling.update({name: generation[name] or None for name in SAMPLING if name in generation})
     if left.pop("do_sample", False):

@@ -1,7 +1,7 @@
 """Where a batch's real tokens are."""
 
 from functools import cached_property
-from typing import Tuple
+from typing import Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,11 @@ class Layout:
     The layers work on real tokens. Only the mixing of values sees the padded form.
     """
 
-    def __init__(self, mask: Tensor, is_full: bool = False) -> None:
-        """`is_full` promises that there is no padding, which spares a GPU a wait for the host."""
-        self.mask = mask.bool()
-        is_full = is_full or bool(self.mask.all())
-        self._real = None if is_full else self.mask.flatten().nonzero().squeeze(1)
+    def __init__(self, mask: Tensor, device: Optional[torch.device] = None) -> None:
+        """A mask that is still on the host spares `device` a wait to count its tokens."""
+        real = None if mask.all() else mask.flatten().nonzero().squeeze(1)
+        self.mask = mask.bool().to(device or mask.device)
+        self._real = None if real is None else real.to(self.mask.device)
 
     def pack(self, padded: Tensor) -> Tensor:
         tokens = padded.flatten(0, 1)

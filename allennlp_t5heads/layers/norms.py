@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from allennlp_t5heads.compat.kernels import on_cpu
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.layers.precision import without_autocast
 
@@ -37,19 +36,9 @@ class RmsNorm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
         self.epsilon = epsilon
-        self._root_size = size**0.5
-        # Scalars as tensors, since converting a Python number costs as much as an operation.
-        # Having no dimensions, they do not change the type of a result.
-        self._floor = torch.tensor((size * epsilon) ** 0.5, dtype=torch.float64)
-        self._zero = torch.zeros(())
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or not on_cpu(hidden):
-            return _RmsNorm.apply(hidden, self.weight, self.epsilon)
-        # Decoding pays for each operation rather than for its size, and this form has four.
-        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(self._floor)
-        zero = self._zero.to(hidden.dtype)  # torch 1.12 cannot promote it
-        return torch.addcmul(zero, hidden / length, self.weight, value=self._root_size)
+        return _RmsNorm.apply(hidden, self.weight, self.epsilon)
 
 
 class LayerNorm(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any, ContextManager
 
 import torch
 
-from allennlp_t5heads.compat import int8_kernels, kernels
+from allennlp_t5heads.compat import kernels
 from allennlp_t5heads.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -23,10 +23,6 @@ def check_precision(precision: str) -> None:
         )
 
 
-def has_int8(device: torch.device) -> bool:
-    return device.type == "cpu" and int8_kernels.integer_kernel() is not None
-
-
 @lru_cache(maxsize=None)
 def warn_once_if_slow(precision: str, device: torch.device) -> None:
     if precision == "bfloat16" and not kernels.has_native_bfloat16(device):
@@ -34,8 +30,6 @@ def warn_once_if_slow(precision: str, device: torch.device) -> None:
             "This processor has no bfloat16 instructions that torch can use, so bfloat16 will be "
             'about three times slower than float32. Set precision to "float32".'
         )
-    if precision == "int8" and not has_int8(device):
-        logger.warning("This torch has no int8 kernel for this device, so float32 is used.")
 
 
 def multiplying_in(precision: str, device: torch.device) -> ContextManager[Any]:

@@ -31,10 +31,9 @@ from allennlp_t5heads.attention.site import Probe
 from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.data.pairs import Pair
 from allennlp_t5heads.data.reader import T5HeadsReader
-from allennlp_t5heads.decoding.decoder import PreparedDecoder
 from allennlp_t5heads.decoding.jobs import Request
 from allennlp_t5heads.decoding.options import SearchOptions
-from allennlp_t5heads.decoding.search import Search
+from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import Tokens, by_length
 from allennlp_t5heads.layers.layout import Layout
@@ -178,13 +177,13 @@ class Examples:
         return examples
 
     def _outputs(self, checkpoint: Checkpoint, sources: List[Ids]) -> List[Ids]:
-        decoder = PreparedDecoder(self.load(checkpoint))
-        limit = decoder.parts.decoder.positions.limit or SearchOptions.max_steps
+        module = self.load(checkpoint)
+        limit = module.decoder.positions.limit or SearchOptions.max_steps
         options = SearchOptions(beam_size=1, max_steps=min(limit, SearchOptions.max_steps))
-        requests = [Request(source) for source in sources]
-        search = Search(decoder, requests, options, checkpoint.tokenizer, scored=False)
+        requests = [Request(source, options) for source in sources]
+        scheduler = Scheduler(module, checkpoint.tokenizer)
         with tqdm(None, "Targets", len(sources), leave=False, unit=" lines", disable=None) as bar:
-            return [outputs[0].tokens for outputs in search.run(bar.update)]
+            return [outputs[0].tokens for outputs in scheduler.run(requests, bar.update)]
 
 
 def reader_keys_of(checkpoint: Checkpoint) -> Dict[str, Any]:

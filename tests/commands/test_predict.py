@@ -10,7 +10,7 @@ from allennlp.models.archival import load_archive
 from allennlp.predictors import Predictor
 
 from allennlp_t5heads import T5HeadsModel, T5HeadsPredictor
-from allennlp_t5heads.decoding.decoder import PreparedDecoder
+from allennlp_t5heads.decoding.scheduler import Scheduler
 from support.texts import SENTENCES
 
 pytestmark = pytest.mark.classic
@@ -47,20 +47,20 @@ def predict(run_allennlp, tiny_archive, tmp_path):
 
 @pytest.fixture
 def seen(monkeypatch):
-    """The size of each call of the model, and the source lengths in each batch of the search."""
+    """The size of each call of the model, and the slots of each search."""
     calls, batches = [], []
-    predict, start = T5HeadsModel._predict, PreparedDecoder.start
+    predict, start = T5HeadsModel._predict, Scheduler.run
 
     def counting_predict(self, sources, *rest):
         calls.append(len(sources))
         return predict(self, sources, *rest)
 
     def counting_start(self, sources, *rest):
-        batches.append(list(map(len, sources)))
+        batches.append(self.slots)
         return start(self, sources, *rest)
 
     monkeypatch.setattr(T5HeadsModel, "_predict", counting_predict)
-    monkeypatch.setattr(PreparedDecoder, "start", counting_start)
+    monkeypatch.setattr(Scheduler, "run", counting_start)
     return calls, batches
 
 
@@ -71,22 +71,20 @@ def texts_of(records):
 @pytest.mark.parametrize(
     "flags, in_block, sizes",
     [
-        ([], None, [32, 8]),
-        (["--batch-size", 15], None, [15, 15, 10]),
-        ([], 25, [25, 15]),
-        (["--batch-size", 30], 25, [30, 10]),
-        (["--use-dataset-reader"], None, [32, 8]),
+        ([], None, [32]),
+        (["--batch-size", 15], None, [15]),
+        ([], 25, [25]),
+        (["--batch-size", 30], 25, [30]),
+        (["--use-dataset-reader"], None, [32]),
     ],
 )
-def test_batches_are_of_like_length_and_outputs_in_order(
+def test_batch_size_sets_the_slots_and_outputs_keep_their_order(
     predict, predictor, seen, flags, in_block, sizes
 ):
     calls, batches = seen
     overrides = in_block and {"model.beam_search.batch_size": in_block}
     texts = texts_of(predict(LINES, *flags, overrides=overrides))
-    assert calls == [40] and list(map(len, batches)) == sizes
-    lengths = map(len, predictor.reader.encode_sources(SOURCES))
-    assert sum(batches, []) == sorted(lengths, reverse=True)
+    assert calls == [40] and batches == sizes
     assert texts == predictor.generate(SOURCES) and len(set(texts)) > 1
 
 

@@ -23,16 +23,3 @@ def test_every_route_gives_the_same_product(count, has_bias, onednn_leads, monke
         for result in (layer(rows), F.linear(*operands))
     )
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3)
-
-
-@pytest.mark.parametrize("mkl_leads", [False, True])
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_one_packed_weight_serves_any_rows(has_bias, mkl_leads, monkeypatch):
-    monkeypatch.setattr(kernels, "_MKL_LEADS_ON_PACKED", mkl_leads)
-    torch.manual_seed(0)
-    weight, bias = torch.randn(1100, 520), torch.randn(1100) if has_bias else None
-    multiply = kernels.packed_product(weight, bias)
-    for shape in [(1,), (2,), (5,), (32,), (131,), (1000,), (3, 7)]:
-        rows = torch.randn(*shape, 600)[..., :520]
-        expected = F.linear(rows, weight, bias)
-        torch.testing.assert_close(multiply(rows), expected, rtol=1e-4, atol=1e-3)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from allennlp_t5heads import T5HeadsPredictor
-from allennlp_t5heads.decoding import labels
+from allennlp_t5heads.decoding import choices
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import Tokens
 from support.searches import best_tokens, next_log_probs
@@ -84,8 +84,7 @@ def test_after_its_prefix_an_output_goes_on_as_the_model_would(predictor):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"choices": ["Das Haus"], "banned": ["Haus"]}, "None of the choices.*banned"),
-        ({"choices": CHOICES, "max_steps": 1}, "None of the choices.*max_steps"),
+        ({"choices": ["Das Haus"], "banned": ["Haus"]}, "No choice.*banned"),
         ({"choices": ["🦙", "🐪"]}, "cannot tell '🦙' from '🐪'"),
         ({"target_prefixes": ["Das Haus"], "banned": ["Haus"]}, "'Das Haus' holds.*banned"),
         (
@@ -100,12 +99,12 @@ def test_options_that_leave_no_output_are_named(predictor, options, message):
         predictor.search(["a"], **options)
 
 
-@pytest.mark.parametrize("tree_labels", [2, 64])
+@pytest.mark.parametrize("most_rows", [2, 64])
 @pytest.mark.parametrize("family", ["t5", "umt5"])
 def test_classify_is_the_softmax_of_scores_and_encodes_once(
-    make_checkpoint, family, tree_labels, monkeypatch
+    make_checkpoint, family, most_rows, monkeypatch
 ):
-    monkeypatch.setattr(labels, "_TREE_LABELS", tree_labels)
+    monkeypatch.setattr(choices, "_MOST_ROWS", most_rows)
     predictor, encoded = T5HeadsPredictor.load(make_checkpoint(family)), []
     expected = torch.tensor([predictor.score([text] * 5, CHOICES) for text in TEXTS]).softmax(1)
     predictor.model.t5.encoder.register_forward_pre_hook(lambda _, rows: encoded.append(rows[0]))

@@ -10,7 +10,7 @@ from allennlp.nn.beam_search import MultinomialSampler, Sampler
 from scipy.stats import chisquare
 
 from allennlp_t5heads.decoding.options import SearchOptions
-from allennlp_t5heads.decoding.sampling import sample
+from allennlp_t5heads.decoding.sampling import draw
 from allennlp_t5heads.layers.batches import Tokens
 from support.searches import best_tokens, by_allennlp, next_log_probs, with_block
 from support.texts import SENTENCES
@@ -70,8 +70,8 @@ def assert_drawn_from(tokens, probabilities):
 def test_frequencies_are_those_of_transformers_filters(keys):
     logits = 2 * torch.randn(1, 300, generator=torch.Generator().manual_seed(0))
     generators = [numpy.random.default_rng(seed) for seed in range(4000)]
-    tokens = sample(logits.repeat(4000, 1), SearchOptions(**keys), generators)
-    assert_drawn_from(tokens[:, 0], warped(logits, **keys))
+    tokens = [draw(logits[0].numpy(), SearchOptions(**keys), random) for random in generators]
+    assert_drawn_from(tokens, warped(logits, **keys))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,172 @@
+"""Choosing among texts, and scoring given ones: a walk over the tree of their tokens.
+
+A beginning that texts share runs once. The walk goes deep first, so the cache holds few paths.
+"""
+
+import heapq
+import math
+from functools import lru_cache
+from typing import Dict, Generator, Iterable, List, Optional, Sequence, Tuple
+
+import numpy
+from numpy.random import Generator as Random
+
+from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Search
+from allennlp_t5heads.decoding.options import SearchOptions
+from allennlp_t5heads.decoding.rows import Offer, Path, Row
+from allennlp_t5heads.decoding.rules import repeating
+from allennlp_t5heads.decoding.sampling import draw
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.tokenization import TextTokenizer
+
+_MOST_ROWS = 64  # of one walk in one step
+_FIRST_ROWS = 2  # of a walk that can rule branches out, which widens as it goes on
+
+Found = List[Tuple[int, Hypothesis]]  # each with its number among the texts
+Walk = Generator[List[Row], List[Offer], Found]
+
+
+class Tree:
+    """What follows some beginning."""
+
+    __slots__ = ("branches", "number")
+
+    def __init__(self) -> None:
+        self.branches: Dict[int, Tree] = {}
+        self.number: Optional[int] = None  # of the text that ends here
+
+    @classmethod
+    def of(cls, outputs: Iterable[Sequence[int]]) -> "Tree":
+        root = cls()
+        for number, tokens in enumerate(outputs):
+            node = root
+            for token in tokens:
+                node = node.branches.get(token) or node.branches.setdefault(token, cls())
+            node.number = number
+        return root
+
+
+class Choices:
+    """The choices that the other options allow. No limit on steps applies to them."""
+
+    def __init__(self, tokenizer: TextTokenizer, options: SearchOptions) -> None:
+        texts = list(dict.fromkeys(options.choices or ()))
+        seen: Dict[Tuple[int, ...], str] = {}
+        for text, tokens in zip(texts, tokenizer.encode(texts)):
+            if seen.setdefault(tuple(tokens), text) != text:
+                raise InputError(
+                    f"The model cannot tell {seen[tuple(tokens)]!r} from {text!r}: its tokenizer "
+                    "gives both the same tokens. Reword one, or add the tokens that it lacks "
+                    "(add-tokens)."
+                )
+        allowed = {ids: text for ids, text in seen.items() if _is_allowed(text, ids, options)}
+        self.texts, self.tree = list(allowed.values()), Tree.of(allowed)
+        self.longest = max(map(len, allowed), default=0)
+
+
+def choices_for(tokenizer: TextTokenizer, options: SearchOptions) -> Choices:
+    """Requests with the same choices share one tree."""
+    deciding = SearchOptions(
+        choices=tuple(options.choices or ()),
+        banned=tuple(options.banned),
+        target_prefixes=options.target_prefixes,
+        min_steps=options.min_steps,
+        no_repeat_ngram_size=options.no_repeat_ngram_size,
+    )
+    return _choices(tokenizer, deciding)
+
+
+_choices = lru_cache(maxsize=16)(Choices)
+
+
+def _is_allowed(text: str, tokens: Tuple[int, ...], options: SearchOptions) -> bool:
+    size = options.no_repeat_ngram_size
+    return (
+        len(tokens) > options.min_steps
+        and text.startswith(options.target_prefixes)
+        and not any(phrase in text for phrase in options.banned)
+        and not (size and any(t in repeating(tokens[:n], size) for n, t in enumerate(tokens)))
+    )
+
+
+def scoring(job: Job, target: Sequence[int]) -> Search:
+    ((_, found),) = yield from _walk_all(job, Tree.of([target]))
+    return [job.output(found, math.fsum(found.log_probs))]
+
+
+def choosing(job: Job, choices: Choices, generators: Sequence[Random]) -> Search:
+    """The likeliest choices by summed log-probability, or one drawn by it for each generator."""
+    options = job.options
+    count = len(choices.texts) if job.request.ranks_all else options.n_best
+    if generators or count >= len(choices.texts):
+        found = yield from _walk_all(job, choices.tree)
+    else:
+        found = yield from _walk_likeliest(job, choices.tree, count)
+    outputs = [
+        job.output(each, math.fsum(each.log_probs), choices.texts[number])
+        for number, each in sorted(found)
+    ]
+    if generators:
+        scores = numpy.array([output.score for output in outputs], numpy.float32)
+        outputs = [outputs[draw(scores, options, random)] for random in generators]
+    return sorted(outputs, key=lambda output: -output.score)[:count]
+
+
+def _row(job: Job, node: Tree, token: int, past: Path) -> Row:
+    return Row(token, job.columns.extend(past), given=list(node.branches))
+
+
+def _walk_all(job: Job, tree: Tree) -> Walk:
+    """No score decides the way, so a token runs in the same step as those before it."""
+    found: Found = []
+    reached = {tree: Hypothesis()}  # the nodes whose parents have run
+    waiting: List[Tuple[Tree, int, Path]] = [(tree, job.start, ())]
+    while waiting:
+        job.columns.reserve(_MOST_ROWS, {id(past): past for _, _, past in waiting}.values())
+        nodes, rows = [], []
+        while waiting and len(rows) < _MOST_ROWS:
+            node, token, past = waiting.pop()
+            nodes.append(node)
+            rows.append(_row(job, node, token, past))
+            path = rows[-1].path
+            waiting += [(each, t, path) for t, each in node.branches.items() if each.branches]
+        offers = yield rows
+        for node, row, offer in zip(nodes, rows, offers):
+            before = reached.pop(node)
+            for (token, branch), log_prob in zip(node.branches.items(), offer.log_probs):
+                after = before.then(row, token, log_prob, log_prob)
+                if branch.number is not None:
+                    found.append((branch.number, after))
+                if branch.branches:
+                    reached[branch] = after
+    return found
+
+
+def _walk_likeliest(job: Job, tree: Tree, count: int) -> Walk:
+    """Leaves out each beginning that is already less likely than `count` whole texts."""
+    found: Found = []
+    floor, width = -math.inf, _FIRST_ROWS
+    waiting = [(Hypothesis(), tree)]  # the next to run stand last
+    while waiting:
+        job.columns.reserve(width, {id(each.path): each.path for each, _ in waiting}.values())
+        waiting, running = waiting[:-width], waiting[-width:]
+        rows = [
+            _row(job, node, each.tokens[-1] if each.tokens else job.start, each.path)
+            for each, node in running
+        ]
+        offers = yield rows
+        begun = []
+        for (before, node), row, offer in zip(running, rows, offers):
+            for (token, branch), log_prob in zip(node.branches.items(), offer.log_probs):
+                if before.total + log_prob >= floor:
+                    after = before.then(row, token, log_prob, log_prob)
+                    if branch.number is not None:
+                        found.append((branch.number, after))
+                    if branch.branches:
+                        begun.append((after, branch))
+        waiting += sorted(begun, key=lambda entry: entry[0].total)
+        if len(found) >= count:
+            found = heapq.nlargest(count, found, key=lambda entry: (entry[1].total, -entry[0]))
+            floor, width = found[-1][1].total, min(2 * width, _MOST_ROWS)
+            waiting = [entry for entry in waiting if entry[0].total >= floor]
+    return found
