@@ -65,7 +65,7 @@ def test_a_prefix_is_applied(tiny_checkpoint):
         (lambda p: p.generate("one text"), "list of texts"),
         (lambda p: p.generate(["a", None]), r"texts\[1\] is None"),
         (lambda p: p.generate(["a\ud83d"]), "not valid UTF-8"),
-        (lambda p: p.generate(["a"], beam_size=9999), "vocabulary has only"),
+        (lambda p: p.generate(["a"], beam_size=999), "vocabulary has only"),
         (lambda p: p.generate(["a"], beam_size=0), "beam_size is 0"),
         (lambda p: p.generate(["a"], batch_size=0), "batch_size is 0"),
         (lambda p: p.score(["a"], []), "1 sources but 0 targets"),
