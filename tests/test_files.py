@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
 import pytest
 
 from allennlp_t5heads.errors import InputError
@@ -23,6 +26,40 @@ def test_force_replaces_a_model_but_never_other_files(tmp_path):
     with pytest.raises(InputError, match="holds train.tsv"), new_folder(tmp_path, force=True):
         pass
     assert (tmp_path / "train.tsv").read_text() == "data"
+
+
+def test_force_replaces_a_model_card_only_in_a_folder_of_ours(tmp_path):
+    (tmp_path / "README.md").write_text("notes")
+    with pytest.raises(InputError, match="holds README.md"), new_folder(tmp_path, force=True):
+        pass
+    (tmp_path / "t5heads.json").write_text("{}")
+    with new_folder(tmp_path, force=True):
+        pass
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("new, inside", [(new_file, ""), (new_folder, "config.json")])
+def test_of_writers_with_one_output_one_wins_and_no_result_is_lost(tmp_path, new, inside):
+    all_are_writing = Barrier(2)
+
+    def write(text):
+        with new(tmp_path / "out") as temporary:
+            (temporary / inside).write_text(text)
+            all_are_writing.wait(60)
+
+    with ThreadPoolExecutor(2) as pool:
+        errors = {text: pool.submit(write, text) for text in "ab"}
+    loser, winner = sorted(errors, key=lambda text: errors[text].exception() is None)
+    assert errors[winner].exception() is None and "out.new" in str(errors[loser].exception())
+    found = {path.name: (path / inside).read_text() for path in tmp_path.iterdir()}
+    assert found == {"out": winner, "out.new": loser}
+
+
+def test_force_replaces_a_file_that_appears_meanwhile(tmp_path):
+    with new_file(tmp_path / "out", force=True) as temporary:
+        temporary.write_text("ours")
+        (tmp_path / "out").write_text("theirs")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["ours"]
 
 
 @pytest.fixture

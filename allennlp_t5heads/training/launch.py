@@ -88,8 +88,9 @@ def _can_go_on(run: RunFolder, config: Dict[str, Any]) -> bool:
             f"Give {run.folder / 'config.json'} as the config, or start a new run from its model."
         )
     if not run.has_states():
-        is_finished = all((run.folder / name).exists() for name in ("metrics.json", "model.tar.gz"))
-        if is_finished and not changed:
+        trainer, last = config.get("trainer", {}), run.read_json("metrics.json").get("epoch")
+        is_over = trainer.get("patience") or last == trainer.get("num_epochs", 20) - 1
+        if last is not None and is_over and not changed and (run.folder / "model.tar.gz").exists():
             return False
         run.refuse_to_start_again()
     for leftover in [path for pattern in _LEFTOVERS for path in run.folder.glob(pattern)]:

@@ -5,13 +5,15 @@ import os
 import resource
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from allennlp_t5heads import T5HeadsPredictor
+from allennlp_t5heads import files
 from allennlp_t5heads.compat.serialization import load_tensors
+from support.commands import start_allennlp
 
 LINE = '{"source": "Hello"}\n'
 PARALLEL = json.dumps(
@@ -45,9 +47,7 @@ def fails_and_changes_nothing(run_allennlp, *arguments):
 @pytest.mark.parametrize(
     "command",
     [
-        pytest.param(
-            "evaluate m.tar.gz test.tsv --output-file test.tsv", marks=pytest.mark.classic
-        ),
+        "evaluate m.tar.gz test.tsv --output-file test.tsv",
         "evaluate m.tar.gz test.tsv --predictions-output-file link.tsv",
         "evaluate m.tar.gz link.tsv,test.tsv --output-file new.json,m.tar.gz",
         "evaluate run test.tsv --output-file run/config.json",
@@ -91,21 +91,59 @@ def test_a_mistake_leaves_the_old_output(run_allennlp, command, cause):
     assert cause in fails_and_changes_nothing(run_allennlp, *arguments)
 
 
-@pytest.mark.classic
-def test_a_stopped_predict_keeps_its_work_under_another_name(run_allennlp, monkeypatch):
-    answers = iter([{"n": 1}, {"n": 2}])
+@pytest.mark.parametrize(
+    "command, theirs",
+    [
+        ("t5heads generate run par.en --output out", "out"),
+        ("t5heads generate run par.en --force --output out", "out/notes.txt"),
+        ("predict run in.jsonl --output-file old.out", "old.out"),
+        ("evaluate run test.tsv --output-file out", "out"),
+        ("t5heads import run out", "out"),
+        ("t5heads export run out", "out/config.json"),
+        ("t5heads export run out --force", "out/notes.txt"),
+        ("t5heads export run out --force", "out"),
+    ],
+)
+def test_what_appears_meanwhile_is_kept_and_so_is_the_result(
+    run_allennlp, monkeypatch, command, theirs
+):
+    staging_area, output = files._staging_area, Path(theirs).parts[0]
 
-    def predict_json(self, line):
-        assert Path("old.out").read_text() == "Hello\n"  # what a kill would leave
-        return next(answers, None) or signal.raise_signal(signal.SIGINT)
+    def with_a_rival(path):
+        if path.name == output:
+            Path(theirs).parent.mkdir(exist_ok=True)
+            Path(theirs).write_text("theirs")
+        return staging_area(path)
 
-    monkeypatch.setattr(T5HeadsPredictor, "predict_json", predict_json)
-    flags = ["--output-file", "old.out", "--batch-size", 1]
-    result = run_allennlp("predict", "m.tar.gz", "in.jsonl", *flags)
-    assert result.returncode == 130 and "old.out.partial" in result.stderr
-    assert Path("old.out").read_text() == "Hello\n"
-    assert Path("old.out.partial").read_text() == '{"n": 1}\n{"n": 2}\n'
-    assert not list(Path().glob(".partial-*"))
+    monkeypatch.setattr(files, "_staging_area", with_a_rival)
+    result = run_allennlp(*command.split())
+    assert result.returncode == 1 and f"{output}.new" in result.stderr.splitlines()[-1]
+    assert Path(theirs).read_text() == "theirs" and os.path.getsize(f"{output}.new")
+
+
+@pytest.mark.parametrize(
+    "command, number",
+    [
+        ("t5heads generate run many.txt --force --output", signal.SIGHUP),
+        ("t5heads generate run many.txt --force --output", signal.SIGTERM),
+        ("predict run many.jsonl --silent --output-file", signal.SIGHUP),
+        ("predict run many.jsonl --silent --output-file", signal.SIGINT),
+    ],
+)
+def test_a_stopped_command_keeps_its_finished_lines_under_another_name(command, number):
+    Path("many.txt").write_text("Hello\n" * 100_000)
+    Path("many.jsonl").write_text(LINE * 100_000)
+    with start_allennlp(*command.split(), "old.out") as process:
+        while not any(file.stat().st_size for file in Path().glob(".partial-*/old.out")):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        if number == signal.SIGHUP:
+            process.stderr.close()  # The terminal has gone.
+        process.send_signal(number)
+        process.wait()
+    assert process.returncode == 128 + number and Path("old.out").read_text() == "Hello\n"
+    *lines, rest = Path("old.out.partial").read_text().split("\n")
+    assert lines and not rest and not list(Path().glob(".partial-*"))
 
 
 def test_an_old_output_is_replaced_through_a_link_and_a_device_is_written_to(run_allennlp):
@@ -115,7 +153,6 @@ def test_an_old_output_is_replaced_through_a_link_and_a_device_is_written_to(run
     assert Path("old.out").read_text().count("predicted_text") == 3
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("command, data", [("predict", "in.jsonl"), ("evaluate", "test.tsv")])
 def test_a_damaged_archive_is_refused(run_allennlp, command, data):
     with open("m.tar.gz", "r+b") as archive:
@@ -134,7 +171,6 @@ def test_a_weight_that_is_not_a_number_is_named(run_allennlp, command):
     assert "decoder.final_layer_norm.weight" in message
 
 
-@pytest.mark.classic
 def test_a_file_that_finds_no_room_is_named(run_allennlp):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     overrides = json.dumps({"trainer.checkpointer": {"type": "t5heads"}})

@@ -8,13 +8,14 @@ import torch
 from allennlp.training import TrainerCallback
 
 from allennlp_t5heads.compat.serialization import load_tensors
+from allennlp_t5heads.files import new_file
 from allennlp_t5heads.model import T5HeadsModel
 from allennlp_t5heads.training.scheduled_sampling import ExponentialSampling
 from support.runs import assert_same_weights, metrics_of, names_in, train, trained
 from support.texts import PAIRS
 
 PLAIN = {
-    "data_loader": {"batch_size": 4},
+    "data_loader": {"batch_size": 16},
     "model.metrics": [],
     "trainer.callbacks": [],
     "trainer.optimizer.lr": 0.01,
@@ -56,7 +57,7 @@ def perplexities(*values):
 
 @pytest.fixture(scope="module")
 def killed_runs(tmp_path_factory, tiny_checkpoint, pairs_file):
-    """A finished run, and its folder as it was just before each file was put in place."""
+    """A run, its folder just before each file was put in place, and the steps that it sampled at."""
     folder = tmp_path_factory.mktemp("killed")
     run, copies = folder / "run", {}
 
@@ -70,9 +71,12 @@ def killed_runs(tmp_path_factory, tiny_checkpoint, pairs_file):
 
         return operate
 
+    schedule = ExponentialSampling.schedule
     with mock.patch.multiple(os, replace=copying_first(os.replace), link=copying_first(os.link)):
-        trained(run, tiny_checkpoint, pairs_file, ELABORATE)
-    return run, copies
+        with mock.patch.object(ExponentialSampling, "schedule", autospec=True) as calls:
+            calls.side_effect = schedule
+            trained(run, tiny_checkpoint, pairs_file, ELABORATE)
+    return run, copies, [call.args[1] for call in calls.call_args_list]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +86,7 @@ def killed_runs(tmp_path_factory, tiny_checkpoint, pairs_file):
         "random_state_w0_e1_b0.th",
         "best.th",  # the first epoch is saved, and there is no best.th
         "training_state_e1_b2.th",
-        pytest.param("model_state_e2_b0.th", marks=pytest.mark.classic),
+        "model_state_e2_b0.th",
         "best.th_again",  # the trainer has deleted the old best.th, and no epoch is left
         "model.tar.gz",
     ],
@@ -90,7 +94,7 @@ def killed_runs(tmp_path_factory, tiny_checkpoint, pairs_file):
 def test_a_killed_run_recovers_to_the_same_weights(
     killed_runs, next_file, tiny_checkpoint, pairs_file
 ):
-    whole, copies = killed_runs
+    whole, copies, _ = killed_runs
     run = trained(copies[next_file], tiny_checkpoint, pairs_file, ELABORATE, "--recover")
 
     assert_same_weights(run / LAST, whole / LAST)
@@ -102,10 +106,18 @@ def test_a_killed_run_recovers_to_the_same_weights(
     )
 
 
+def test_recovery_spares_what_another_command_is_writing(killed_runs, tmp_path, run_allennlp):
+    run = shutil.copytree(killed_runs[0], tmp_path / "run")
+    with new_file(run / "answers.txt") as temporary:
+        temporary.write_text("Hallo")
+        assert run_allennlp("train", run / "config.json", "-s", run, "--recover").returncode == 0
+    assert (run / "answers.txt").read_text() == "Hallo"
+
+
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(
     killed_runs, tmp_path, tiny_checkpoint, pairs_file
 ):
-    whole, _ = killed_runs
+    whole = killed_runs[0]
     run = shutil.copytree(whole, tmp_path / "run")
     os.truncate(run / LAST, 1000)
 
@@ -114,24 +126,24 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(
     assert_same_weights(run / LAST, whole / LAST)
 
 
-def test_scheduled_sampling_counts_optimiser_steps_not_batches(
-    tmp_path, tiny_checkpoint, pairs_file
-):
-    with mock.patch.object(ExponentialSampling, "schedule", return_value=0.5) as schedule:
-        trained(tmp_path / "run", tiny_checkpoint, pairs_file, ELABORATE)
+def test_scheduled_sampling_counts_optimiser_steps_not_batches(killed_runs):
     batches = math.ceil(len(PAIRS) / 3)
     expected = [3 * epoch + batch // 2 for epoch in range(2) for batch in range(batches)]
-    assert [call[0][0] for call in schedule.call_args_list] == expected
+    assert killed_runs[2] == expected
 
 
-def test_a_run_that_stopped_early_is_not_trained_further(tmp_path, tiny_checkpoint, pairs_file):
+def test_a_run_that_stopped_early_goes_on_only_with_more_patience(
+    tmp_path, tiny_checkpoint, pairs_file
+):
     overrides = {**PLAIN, "trainer.patience": 1, "trainer.num_epochs": 4}
-    run = tmp_path / "run"
-    with perplexities(5.0, 6.0, 1.0, 1.0):
-        trained(run, tiny_checkpoint, pairs_file, overrides)
-        trained(run, tiny_checkpoint, pairs_file, overrides, "--recover")
+    arguments = tmp_path / "run", tiny_checkpoint, pairs_file
+    with perplexities(5.0, 6.0, 7.0, 1.0):
+        run = trained(*arguments, overrides)
+        assert "Raise trainer.patience" in train(*arguments, overrides, "--recover").stderr
+        assert names_in(run, "model_state*") == ["model_state_e1_b0.th", LAST]
+        trained(*arguments, {**overrides, "trainer.patience": 2}, "--recover")
 
-    assert names_in(run, "model_state*") == ["model_state_e1_b0.th", LAST]
+    assert names_in(run, "model_state*")[-1] == "model_state_e3_b0.th"
     assert_same_weights(run / "best.th", run / "model_state_e1_b0.th")
 
 
@@ -171,6 +183,7 @@ def test_divergence_stops_the_run_and_leaves_the_good_weights(
 ):
     overrides = {
         **PLAIN,
+        "data_loader": {"batch_size": 4},
         "trainer.callbacks": [{"type": "spoil_weights", "after_step": after_step}],
         "trainer.checkpointer": {"type": "t5heads", "save_every_num_batches": 2},
     }

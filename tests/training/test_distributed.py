@@ -1,19 +1,27 @@
 import re
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from allennlp.common.util import find_open_port
 
 from allennlp_t5heads.compat.serialization import load_tensors
-from support.runs import assert_same_weights, metrics_of, train_arguments, trained
+from support.commands import allennlp_command
+from support.runs import assert_same_weights, live_run, metrics_of, train_arguments, trained
 from support.texts import PAIRS
 
+GROUPS = [
+    [[r"^t5\.decoder\.final"], {"requires_grad": False}],
+    [[r"^t5\.encoder\.final"], {"lr": 0}],
+]
 # One step an epoch. Plain SGD, because Adam and clipping would hide a wrongly scaled gradient.
 WHOLE_BATCH = {
     "model.module.dropout": 0,
     "trainer.num_epochs": 2,
-    "trainer.optimizer": {"type": "sgd", "lr": 0.1},
+    "trainer.optimizer": {"type": "sgd", "lr": 0.1, "parameter_groups": GROUPS},
+    "trainer.no_grad": [r"^t5\.encoder\.blocks\.0"],
+    "model.regularizer": {"regexes": [[r"^t5\.lm_head", {"type": "l2", "alpha": 0.01}]]},
     "trainer.grad_norm": False,
     "data_loader.batch_sampler.batch_size": 16,
     "validation_data_loader.batch_size": 7,  # unpadded, the shards would give 2 batches and 1
@@ -29,14 +37,19 @@ def odd_pairs(tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module")
-def one_and_two(tmp_path_factory, tiny_checkpoint, odd_pairs, allennlp_command):
-    """The same run in one process, and in two that the real command starts."""
-    folder = tmp_path_factory.mktemp("distributed")
-    arguments = train_arguments(folder / "two", tiny_checkpoint, WHOLE_BATCH, "distributed")
-    env = {"TRAIN": odd_pairs, "DEV": odd_pairs, "OMP_NUM_THREADS": 1}
-    result = allennlp_command(*arguments, env=env)
+def train_in_processes(run, model, data, overrides, *flags):
+    arguments = train_arguments(run, model, overrides, "distributed")
+    result = allennlp_command(*arguments, *flags, env={"TRAIN": data, "DEV": data})
     assert result.returncode == 0, result.stderr[-3000:]
+    assert "local_rank" not in result.stderr
+    return run
+
+
+@pytest.fixture(scope="module")
+def one_and_two(tmp_path_factory, tiny_checkpoint, odd_pairs):
+    """The same run in one process, and in two."""
+    folder = tmp_path_factory.mktemp("distributed")
+    train_in_processes(folder / "two", tiny_checkpoint, odd_pairs, WHOLE_BATCH)
     alone = {**WHOLE_BATCH, "distributed": None}
     trained(folder / "one", tiny_checkpoint, odd_pairs, alone, config="distributed")
     return folder / "one", folder / "two"
@@ -50,6 +63,13 @@ def test_two_processes_take_the_steps_of_one(one_and_two):
         assert_same_weights(two / "model_state_e1_b0.th", two / "best.th", tolerance=1e-3)
 
 
+def test_names_match_the_same_weights_in_two_processes(one_and_two):
+    first, second = (load_tensors(one_and_two[1] / f"model_state_e{n}_b0.th") for n in (1, 2))
+    held = "t5.encoder.blocks.0", "t5.decoder.final", "t5.encoder.final"
+    unchanged = {name for name in first if first[name].equal(second[name])}
+    assert unchanged == {name for name in first if name.startswith(held)}
+
+
 def test_two_processes_validate_as_one_does(one_and_two):
     one, two = map(metrics_of, one_and_two)
     assert one["validation_chrf"] > 0
@@ -57,29 +77,37 @@ def test_two_processes_validate_as_one_does(one_and_two):
         assert two[name] == pytest.approx(one[name], rel=1e-4)
 
 
-def test_two_nodes_take_the_steps_of_one_process(
-    one_and_two, tmp_path, tiny_checkpoint, odd_pairs, allennlp_command
-):
+def test_two_nodes_take_the_steps_of_one_process(one_and_two, tmp_path, tiny_checkpoint, odd_pairs):
     address = {"primary_address": "127.0.0.1", "primary_port": find_open_port()}
     overrides = {**WHOLE_BATCH, "distributed": {"cuda_devices": [-1], "num_nodes": 2, **address}}
-    env = {"TRAIN": odd_pairs, "DEV": odd_pairs, "OMP_NUM_THREADS": 1}
 
     def node(rank):
-        arguments = train_arguments(tmp_path / str(rank), tiny_checkpoint, overrides, "distributed")
-        return allennlp_command(*arguments, "--node-rank", rank, env=env)
+        arguments = tiny_checkpoint, odd_pairs, overrides, "--node-rank", rank
+        return train_in_processes(tmp_path / str(rank), *arguments)
 
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(node, (0, 1)))
-    for rank, result in enumerate(results):
-        assert result.returncode == 0, result.stderr[-3000:]
-        assert "local_rank" not in result.stderr
-        assert (tmp_path / f"{rank}/model.tar.gz").exists()
-        assert_same_weights(tmp_path / f"{rank}/best.th", one_and_two[0] / "best.th", 1e-5)
+        for run in pool.map(node, (0, 1)):
+            assert (run / "model.tar.gz").exists()
+            assert_same_weights(run / "best.th", one_and_two[0] / "best.th", 1e-5)
 
 
-def test_the_processes_share_the_rows_and_recover_exactly(
-    tmp_path, tiny_checkpoint, odd_pairs, allennlp_command
+def test_a_run_that_was_killed_while_first_reading_its_data_recovers(
+    one_and_two, tmp_path, tiny_checkpoint, odd_pairs
 ):
+    shutil.copy(one_and_two[1] / "config.json", tmp_path)
+    train_in_processes(tmp_path, tiny_checkpoint, odd_pairs, WHOLE_BATCH, "--recover")
+    assert_same_weights(tmp_path / "best.th", one_and_two[1] / "best.th")
+
+
+def test_a_hangup_has_the_processes_save_and_stop(tmp_path, tiny_checkpoint, odd_pairs):
+    with live_run(tmp_path, tiny_checkpoint, odd_pairs, WHOLE_BATCH, "distributed") as process:
+        process.send_signal(signal.SIGHUP)
+        errors = process.communicate()[1]
+    assert process.returncode == 128 + signal.SIGHUP
+    assert "Saved a checkpoint" in errors and "To go on" in errors
+
+
+def test_the_processes_share_the_rows_and_recover_exactly(tmp_path, tiny_checkpoint, odd_pairs):
     overrides = {
         "model.module.dropout": 0.2,
         "model.metrics": [],
@@ -87,16 +115,11 @@ def test_the_processes_share_the_rows_and_recover_exactly(
         "model.scheduled_sampling": {"type": "exponential", "k": 0.7},
         "data_loader.batch_sampler.batch_size": 2,
         "trainer.num_epochs": 1,
+        "trainer.moving_average": {"type": "exponential"},
         "trainer.checkpointer.save_every_num_batches": 3,
     }
-
-    def train(run, *flags):
-        arguments = train_arguments(run, tiny_checkpoint, overrides, "distributed")
-        result = allennlp_command(*arguments, *flags, env={"TRAIN": odd_pairs, "DEV": odd_pairs})
-        assert result.returncode == 0, result.stderr[-3000:]
-        return run
-
-    whole = train(tmp_path / "whole")
+    arguments = tiny_checkpoint, odd_pairs, overrides
+    whole = train_in_processes(tmp_path / "whole", *arguments)
     state = load_tensors(whole / "training_state_e1_b0.th")
     assert state["learning_rate_scheduler"]["steps"] == 4  # one process would take 8
 
@@ -104,7 +127,7 @@ def test_the_processes_share_the_rows_and_recover_exactly(
     run = shutil.copytree(whole, tmp_path / "killed")
     (run / "random_state_w1_e1_b0.th").unlink()
     (run / "best.th").unlink()
-    train(run, "--recover")
+    train_in_processes(run, *arguments, "--recover")
 
     for rank in (0, 1):
         log = (run / f"out_worker{rank}.log").read_text()

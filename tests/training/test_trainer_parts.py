@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 
-from allennlp_t5heads import T5HeadsModel
 from allennlp_t5heads.compat.serialization import load_tensors
 from support.runs import metrics_of
 
@@ -24,7 +23,6 @@ def train(run_allennlp, tiny_config, tmp_path):
     return run
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("keys", [{}, {"lr": 0.01, "relative_step": False}])
 def test_adafactor_trains_all_that_is_not_frozen(train, tmp_path, keys):
     overrides = {
@@ -39,7 +37,6 @@ def test_adafactor_trains_all_that_is_not_frozen(train, tmp_path, keys):
     assert unchanged == {name for name in first if name.startswith("t5.encoder.blocks")}
 
 
-@pytest.mark.classic
 def test_the_stock_model_and_checkpointer_recover_with_a_cosine_schedule(train, tmp_path):
     overrides = {
         "model.type": "t5",
@@ -64,18 +61,6 @@ def test_wandb_gets_the_losses_or_is_asked_for(train, monkeypatch):
     assert wandb.log.call_args_list[0].args[0]["train/loss"] > 0
 
 
-def test_the_model_is_told_the_steps_taken_before_each_batch(train, monkeypatch):
-    forward, steps = T5HeadsModel.forward, []
-
-    def recording(model, **batch):
-        steps.append(model.optimizer_steps)
-        return forward(model, **batch)
-
-    monkeypatch.setattr(T5HeadsModel, "forward", recording)
-    train({"trainer.num_epochs": 2, "trainer.num_gradient_accumulation_steps": 2})
-    assert steps == [0, 0, 1, 1, 2, 2, 3, 3]
-
-
 @pytest.mark.parametrize(
     "overrides, cause",
     [
@@ -86,6 +71,12 @@ def test_the_model_is_told_the_steps_taken_before_each_batch(train, monkeypatch)
         ({"trainer.optimizer.lr": -1}, "Invalid learning rate"),
         ({"trainer.callbacks": ["mixed_precision_backward"]}, "bfloat16"),
         ({"trainer.num_epochs": "three"}, "wrong type"),
+        ({"trainer.patiense": 2}, "trainer.patiense is not a key"),
+        ({"trainer.no_grad": ["^encoder"]}, "'^encoder', but it matches no weight"),
+        ({"trainer.no_grad": ["*.weight"]}, "'*.weight', but nothing to repeat"),
+        ({"model.regularizer": {"regexes": [["^encoder", "l2"]]}}, "matches no weight"),
+        ({"include_in_archive": ["/notes.txt"]}, "An absolute path"),
+        ({"include_in_archive": ["../notes.txt"]}, "relative to the run folder"),
     ],
 )
 def test_what_cannot_work_says_why(train, overrides, cause):
