@@ -2,8 +2,6 @@
 
 import logging
 import os
-import re
-import zipfile
 from pathlib import Path
 from typing import Any, Dict, Mapping, Optional, Tuple
 
@@ -11,20 +9,19 @@ import torch.distributed as dist
 from allennlp.common.util import is_distributed
 
 from allennlp_t5heads.checkpoints import open_source
-from allennlp_t5heads.checkpoints.adapter import fingerprint, require_same_base
-from allennlp_t5heads.checkpoints.bundle import has_bundle, read_manifest, write_bundle
+from allennlp_t5heads.checkpoints.adapter import BASE_KEY, fingerprint, require_same_base
+from allennlp_t5heads.checkpoints.bundle import MANIFEST, has_bundle, read_manifest, write_bundle
 from allennlp_t5heads.checkpoints.checkpoint import weights_of
-from allennlp_t5heads.checkpoints.location import Location
-from allennlp_t5heads.checkpoints.overrides import override, refuse_change, without_precomputation
+from allennlp_t5heads.checkpoints.location import Location, portable_name
+from allennlp_t5heads.checkpoints.overrides import load_module
 from allennlp_t5heads.checkpoints.source import Source
-from allennlp_t5heads.checkpoints.vocabulary import with_vocab_size
-from allennlp_t5heads.compat.serialization import release_file_pages
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.t5_module import T5HeadsModule, find_module_class
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 from allennlp_t5heads.training.adapters import Lora
+from allennlp_t5heads.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -45,22 +42,19 @@ def assemble(
     """
     run = None if serialization_dir is None or saved_weights else Path(serialization_dir)
     if run is not None and lora is None:
-        saved_weights = _latest_checkpoint(run)
+        point = RunFolder(run).resume_point()  # With one, the base checkpoint is not needed.
+        saved_weights = point and RunFolder(run).path(point)
     name, base_name = model_name, None
     if serialization_dir and saved_weights:
         name, base_name = serialization_dir, model_name
     from_scratch = not saved_weights and not load_weights
-    if from_scratch and weights_path is not None:
-        raise InputError("weights_path is set, but load_weights is false. Remove one of them.")
     if from_scratch and lora is not None:
         raise InputError("lora is set, but load_weights is false. Remove one of them.")
     changes = dict(module or {})
     with open_source(name, with_weights=not from_scratch, base_name=base_name) as source:
-        module_type = changes.pop("type", source.module_type)
-        if from_scratch:
-            t5 = _random_module(source, module_type, changes)
-        else:
-            t5 = _trained_module(source, module_type, changes, saved_weights or weights_path)
+        module_type = changes.get("type", source.module_type)
+        weights = saved_weights or weights_path
+        t5 = load_module(find_module_class(module_type), source, changes, not from_scratch, weights)
         tokenizer = source.tokenizer
     _check_tokenizer(t5.geometry, tokenizer, source.name)
     if run is not None:
@@ -69,52 +63,6 @@ def assemble(
     if lora is not None:
         lora.attach(t5)
     return t5, tokenizer
-
-
-def _latest_checkpoint(run: Path) -> Optional[Path]:
-    """Weights that `--recover` can resume from, which make the base checkpoint unnecessary."""
-    whole = [
-        weights
-        for weights in run.glob("model_state_*.th")
-        if re.fullmatch(r"model_state_e\d+_b\d+", weights.stem)
-        and weights.with_name(weights.name.replace("model", "training")).exists()
-        and zipfile.is_zipfile(weights)  # not if a kill cut it off
-    ]
-    return max(whole, key=lambda weights: weights.stat().st_mtime_ns, default=None)
-
-
-def _random_module(source: Source, module_type: str, changes: Mapping[str, Any]) -> T5HeadsModule:
-    module_class, tokenizer = find_module_class(module_type), source.tokenizer
-    if source.has_geometry and module_type == source.module_type:
-        base = without_precomputation(source.geometry)
-        base = base.replace(vocab_size=max(base.vocab_size, len(tokenizer)))
-    else:
-        base = Geometry.from_dict(module_class.defaults).replace(
-            vocab_size=len(tokenizer),
-            pad_token_id=tokenizer.pad_id,
-            eos_token_id=tokenizer.eos_id,
-            decoder_start_token_id=tokenizer.pad_id,
-        )
-    return module_class.from_geometry(base.replace(**changes))
-
-
-def _trained_module(
-    source: Source, module_type: str, changes: Dict[str, Any], weights_path: Optional[PathLike]
-) -> T5HeadsModule:
-    module_class = find_module_class(module_type)
-    refuse_change("type", module_type, source.module_type, source.name)
-    size = source.geometry.replace(**changes).vocab_size  # finds a misspelt key before a download
-    tokens, rows = len(source.tokenizer), source.geometry.vocab_size
-    fits_tokenizer = size != rows and (size == tokens or size > tokens > rows)
-    if fits_tokenizer:
-        del changes["vocab_size"]
-    checkpoint = source.read(weights_path, overridden=changes)
-    if fits_tokenizer:
-        checkpoint = with_vocab_size(checkpoint, size)
-    geometry = override(checkpoint.geometry, changes, source.name)
-    t5 = checkpoint.replace(geometry=geometry).build(module_class)
-    t5.generation_config = dict(checkpoint.generation)
-    return t5
 
 
 def _check_tokenizer(geometry: Geometry, tokenizer: TextTokenizer, origin: str) -> None:
@@ -148,14 +96,16 @@ def _lora_record(
         )
     weights, name = weights_of(t5), base.location.lasting_name
     if has_bundle(run):
-        require_same_base(weights, read_manifest(Location(str(run), run))["lora"], str(run))
-    path = weights_path and os.path.abspath(weights_path)
+        require_same_base(
+            weights, read_manifest(Location(str(run), run), MANIFEST)["lora"], str(run)
+        )
+    path = weights_path and portable_name(os.path.abspath(weights_path), run)
     repository, _, revision = (name, "", "") if os.path.exists(name) else name.partition("@")
     return {
         **lora.settings,
-        "base_model_name_or_path": repository,
+        BASE_KEY: portable_name(repository, run),
         "revision": revision or None,
-        "base": {"name": name, "weights_path": path, "fingerprint": fingerprint(weights)},
+        "base": {"weights_path": path, "fingerprint": fingerprint(weights)},
     }
 
 
@@ -173,11 +123,6 @@ def _begin_run(
     lora: Optional[Dict[str, Any]],
 ) -> None:
     t5.refuse_training_if_precomputed()
-    # A mapped file is aligned unlike fresh memory, which changes how products round, and so a
-    # recovered run would drift.
-    for weight in t5.parameters():
-        mapped, weight.data = weight.data, weight.data.clone()
-        release_file_pages(mapped)
     if _is_first_on_its_node() and not has_bundle(run):
         write_bundle(
             run, module_type, t5.geometry, tokenizer, generation=t5.generation_config, lora=lora

@@ -5,19 +5,25 @@ from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.export import write_adapter, write_folder
 from allennlp_t5heads.checkpoints.opening import (
     archive_run,
+    inputs_of,
     open_model,
     open_source,
     read_checkpoint,
+    read_task,
     tokenizer_and_prefix,
+    tokenizer_and_task,
 )
 
 __all__ = [
     "Checkpoint",
     "archive_run",
+    "inputs_of",
     "open_model",
     "open_source",
     "read_checkpoint",
+    "read_task",
     "tokenizer_and_prefix",
+    "tokenizer_and_task",
     "write_adapter",
     "write_archive",
     "write_folder",

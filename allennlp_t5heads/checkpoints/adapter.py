@@ -6,7 +6,7 @@ from typing import Any, Dict, Mapping, NamedTuple, Tuple
 
 from torch import Tensor
 
-from allennlp_t5heads.checkpoints.location import Location
+from allennlp_t5heads.checkpoints.location import Location, portable_name
 from allennlp_t5heads.checkpoints.weight_files import (
     finite_float32,
     read_weight_file,
@@ -21,11 +21,11 @@ from allennlp_t5heads.checkpoints.weight_names import (
     with_aliases,
     without_aliases,
 )
-from allennlp_t5heads.compat.serialization import release_file_pages
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BASE_KEY = "base_model_name_or_path"
 _PEFT_PREFIX = "base_model.model."
 # Settings that merging applies, that the stored tensors already show, or that only training reads.
 _HONOURED = """r lora_alpha use_rslora use_dora rank_pattern alpha_pattern modules_to_save bias
@@ -43,6 +43,11 @@ _ALLOWED_VALUES: Dict[str, list] = {
 class Adapter(NamedTuple):
     settings: Mapping[str, Any]  # the keys of adapter_config.json
     tensors: Tensors  # under our names, such as ...query.lora_A.weight
+
+    def settings_in(self, folder: Path) -> Dict[str, Any]:
+        """As a file in `folder` stores them."""
+        settings = {key: value for key, value in self.settings.items() if key != "base"}
+        return {**settings, BASE_KEY: portable_name(settings.get(BASE_KEY) or "", folder)}
 
     def save_tensors(self, folder: Path) -> None:
         named = {_PEFT_PREFIX + their_name(name): each for name, each in self.tensors.items()}
@@ -62,6 +67,10 @@ def read_settings(location: Location) -> Dict[str, Any]:
     return settings
 
 
+def base_name(settings: Mapping[str, Any]) -> str:
+    return "@".join(filter(None, [settings.get(BASE_KEY), settings.get("revision")]))
+
+
 def read_tensors(location: Location) -> Tensors:
     filename = next(filter(location.has, (ADAPTER_WEIGHTS, "adapter_model.bin")), ADAPTER_WEIGHTS)
     stored = read_weight_file(location.fetch(filename))
@@ -75,9 +84,9 @@ def as_saved(tensors: Mapping[str, Tensor]) -> Tensors:
 
 
 def merge(
-    geometry: Geometry, base: Mapping[str, Tensor], adapter: Adapter, origin: str
+    geometry: Geometry, base: Tensors, adapter: Adapter, origin: str
 ) -> Tuple[Geometry, Tensors]:
-    """The model that computes what the base does with the adapter on it."""
+    """The model that computes what the base does with the adapter on it. It empties `base`."""
     whole: Tensors = {}  # those that replace a tensor of the base
     layers: Dict[str, Tensors] = {}
     for name, tensor in adapter.tensors.items():
@@ -88,8 +97,9 @@ def merge(
             whole[name] = tensor
     # Resized embeddings replace every use of the table. A module that peft copied replaces one.
     if EMBEDDINGS in whole and "shared" not in (adapter.settings.get("modules_to_save") or ()):
-        base = {**base, EMBEDDINGS: whole[EMBEDDINGS]}
+        base[EMBEDDINGS] = whole[EMBEDDINGS]
     weights = {**with_aliases(base), **whole}
+    base.clear()  # so that each matrix is freed as its merged one is made
     for layer, parts in layers.items():
         name = layer + ".weight"
         try:
@@ -124,7 +134,6 @@ def _merged_matrix(base: Tensor, parts: Tensors, layer: str, settings: Mapping[s
     matrix = (base.t() if is_table else base).addmm(up, down, alpha=scale)
     if magnitude is not None:
         matrix *= (magnitude / matrix.norm(dim=1))[:, None]
-    release_file_pages(base)
     return matrix.t().contiguous() if is_table else matrix
 
 
@@ -137,5 +146,5 @@ def require_same_base(weights: Mapping[str, Tensor], settings: Mapping[str, Any]
     if abs(fingerprint(weights) - settings["base"]["fingerprint"]) > 1e-4:
         raise InputError(
             f"The base model does not have the weights that {run} began with, which were those of "
-            f"{settings['base']['name']}. Put them back, or use the run's model.tar.gz."
+            f"{base_name(settings)}. Put them back, or use the run's model.tar.gz."
         )

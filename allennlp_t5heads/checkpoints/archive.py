@@ -1,8 +1,6 @@
 """The model.tar.gz file: writing one that AllenNLP opens, and unpacking one safely."""
 
-import copy
 import gzip
-import json
 import shutil
 import tarfile
 import tempfile
@@ -14,11 +12,18 @@ from typing import Iterator
 from allennlp.common.meta import META_NAME, Meta
 from allennlp.data import Vocabulary
 
-from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER, MANIFEST, write_bundle
+from allennlp_t5heads.checkpoints.bundle import (
+    BUNDLE_FOLDER,
+    MANIFEST,
+    write_base_task,
+    write_bundle,
+    write_json,
+)
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.location import refuse_lfs_pointer
+from allennlp_t5heads.checkpoints.stored_config import without_local_paths
 from allennlp_t5heads.checkpoints.weight_names import MODULE_PREFIX, with_aliases
-from allennlp_t5heads.compat.saving import save_tensors
+from allennlp_t5heads.compat.serialization import save_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, Reads, new_file
 
@@ -29,9 +34,10 @@ _CHUNK_BYTES = 1 << 20
 def write_archive(
     checkpoint: Checkpoint, path: PathLike, force: bool = False, reads: Reads = ()
 ) -> None:
+    reads = [*reads, *checkpoint.inputs]
     with new_file(path, force, reads) as file, tempfile.TemporaryDirectory(dir=file.parent) as name:
         folder = Path(name)
-        _write_files(checkpoint, folder)
+        _write_files(checkpoint, folder, Path(path).resolve().parent)
         # Weights barely compress, and inflating them would slow every load. They come last, so
         # that a reader of the settings alone can stop before them.
         with tarfile.open(file, "w:gz", compresslevel=0) as archive:
@@ -39,16 +45,17 @@ def write_archive(
                 archive.add(entry, entry.name, filter=_without_owner)
 
 
-def _write_files(checkpoint: Checkpoint, folder: Path) -> None:
+def _write_files(checkpoint: Checkpoint, folder: Path, destination: Path) -> None:
     Vocabulary().save_to_files(str(folder / "vocabulary"))
     for name, content in checkpoint.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     # Loading refuses a `module` block that contradicts the weights, as after resizing it would.
-    config, geometry = copy.deepcopy(checkpoint.config), checkpoint.geometry.to_dict()
+    config, geometry = without_local_paths(checkpoint.config), checkpoint.geometry.to_dict()
     module = config.get("model", {}).get("module") or {}
     module.update({key: geometry[key] for key in module.keys() & geometry.keys()})
-    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    write_json(folder / "config.json", checkpoint.task.stated_in(config))
+    write_base_task(folder, checkpoint.task)
     Meta.new().to_file(folder / META_NAME)
     write_bundle(
         folder,
@@ -56,7 +63,7 @@ def _write_files(checkpoint: Checkpoint, folder: Path) -> None:
         checkpoint.geometry,
         checkpoint.tokenizer,
         generation=checkpoint.generation,
-        lora=checkpoint.adapter and checkpoint.adapter.settings,
+        lora=checkpoint.adapter and checkpoint.adapter.settings_in(destination),
     )
     if checkpoint.adapter:
         checkpoint.adapter.save_tensors(folder / BUNDLE_FOLDER)
@@ -73,7 +80,7 @@ def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
 
 @contextmanager
 def unpacked(path: Path, with_weights: bool = True) -> Iterator[Path]:
-    """A temporary folder of an archive's files. Tensors that are mapped from it outlive it."""
+    """A temporary folder of an archive's files."""
     refuse_lfs_pointer(path)
     with tempfile.TemporaryDirectory(prefix="t5heads-") as folder:
         try:

@@ -1,41 +1,60 @@
-"""The bundle: the geometry and tokenizer that make a run folder or an archive self-contained."""
+"""The bundle: the geometry, tokenizer and task that make a run or an archive self-contained."""
 
 import json
 from pathlib import Path
-from typing import Any, Dict
+from typing import Any, Dict, Mapping
 
 from allennlp_t5heads.checkpoints.location import Location
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, new_folder
+from allennlp_t5heads.files import PathLike, new_file, new_folder
 from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.task import FORMAT_2_DEFAULTS, Task
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
-# Format 2 only adds keys, and the defaults of those describe a model of format 1.
-FORMAT_VERSION = 2
+# Each format only adds keys and files, and their defaults describe a model of the one before.
+FORMAT_VERSION = 3
 # AllenNLP archives all of `vocabulary/`, and does not take a dotted name for a namespace.
 BUNDLE_FOLDER = "vocabulary/.t5heads"
-MANIFEST = BUNDLE_FOLDER + "/t5heads.json"
+MANIFEST_NAME = "t5heads.json"  # also in an export
+MANIFEST = f"{BUNDLE_FOLDER}/{MANIFEST_NAME}"
 # AllenNLP writes a run's config.json before any reader exists, and `--recover` refuses a changed
-# one. So a prefix that the run inherits from its base model is kept in this file.
-INHERITED_PREFIX = "vocabulary/.source_prefix.json"
+# one. So the task over which its readers lay their keys has a file of its own.
+BASE_TASK = "vocabulary/.task.json"
+BASE_PREFIX = "vocabulary/.source_prefix.json"  # in its place before format 3
 
 
 def has_bundle(folder: PathLike) -> bool:
     return (Path(folder) / BUNDLE_FOLDER).is_dir()
 
 
-def read_manifest(location: Location) -> Dict[str, Any]:
-    manifest = location.read_json(MANIFEST)
+def read_manifest(location: Location, filename: str, **types: type) -> Dict[str, Any]:
+    """`types` are the keys that it must have."""
+    manifest, types = location.read_json(filename), {"format_version": int, **types}
     version = manifest.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
             f"{location.name} has archive format {version}, and this release reads formats up to "
             f"{FORMAT_VERSION}. Upgrade allennlp_t5heads to open it."
         )
-    types = {"format_version": int, "module_type": str, "geometry": dict}
     if not all(isinstance(manifest.get(key), wanted) for key, wanted in types.items()):
-        raise InputError(f"{location.name} is damaged: {MANIFEST} needs {', '.join(types)}.")
+        raise InputError(f"{location.name} is damaged: {filename} needs {', '.join(types)}.")
     return manifest
+
+
+def read_base_task(location: Location) -> Task:
+    if location.has(BASE_TASK):
+        return Task().updated(location.read_json(BASE_TASK))
+    prefix = location.fetch(BASE_PREFIX).read_bytes() if location.has(BASE_PREFIX) else '""'
+    return FORMAT_2_DEFAULTS.updated({"source_prefix": json.loads(prefix)})
+
+
+def write_base_task(folder: Path, task: Task) -> None:
+    with new_file(folder / BASE_TASK, force=True) as path:
+        write_json(path, task.to_json())
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def write_bundle(
@@ -49,4 +68,4 @@ def write_bundle(
     }
     with new_folder(folder / BUNDLE_FOLDER) as bundle:
         tokenizer.save(bundle)
-        (bundle / Path(MANIFEST).name).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+        write_json(bundle / MANIFEST_NAME, manifest)

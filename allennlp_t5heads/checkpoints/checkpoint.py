@@ -1,19 +1,19 @@
 """A whole model as one value. Readers make it, operations replace it, and writers store it."""
 
 import dataclasses
-from typing import Any, Dict, Mapping, Optional, Type, TypeVar
+from typing import Any, Dict, Mapping, Optional, Tuple, Type, TypeVar
 
 from torch import Tensor
 
 from allennlp_t5heads.checkpoints.adapter import Adapter
+from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
+from allennlp_t5heads.task import READERS, Task  # noqa: F401
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 Module = TypeVar("Module", bound=EncoderDecoder)
-
-READERS = ("dataset_reader", "validation_dataset_reader")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -23,12 +23,14 @@ class Checkpoint:
     geometry: Geometry
     tokenizer: TextTokenizer
     weights: Mapping[str, Tensor]  # float32, under the module's names; a tied matrix comes once
-    config: Mapping[str, Any]  # AllenNLP's
+    config: Mapping[str, Any]  # AllenNLP's; its readers state the task
     generation: Mapping[str, Any]  # the keys of generation_config.json
+    task: Task = Task()
     # What else an archive holds: vocabulary and included files, and a Model subclass's weights.
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     other_weights: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     adapter: Optional[Adapter] = None  # a record of what has been merged into the weights
+    inputs: Tuple[str, ...] = ()  # what it was read from, bases included; no writer replaces them
 
     def __str__(self) -> str:
         return self.name
@@ -36,7 +38,7 @@ class Checkpoint:
     @property
     def prefix(self) -> str:
         """The text that its reader puts before each source."""
-        return prefix_in(self.config)
+        return self.task.source_prefix
 
     @property
     def num_parameters(self) -> int:
@@ -48,11 +50,14 @@ class Checkpoint:
         **options: Any,
     ) -> Module:
         """A module around these very tensors, not copies. `options` go to its constructor."""
-        return build_module(module_class, self.geometry, self.weights, self.name, **options)
+        with only_registered_parts(self.name):
+            return build_module(module_class, self.geometry, self.weights, self.name, **options)
 
     def replace(self, **changes: Any) -> "Checkpoint":
         if "weights" in changes:
             changes.setdefault("adapter", None)  # It does not describe the new weights.
+        if "task" in changes:
+            changes["config"] = changes["task"].stated_in(changes.get("config", self.config))
         return dataclasses.replace(self, **changes)
 
     def with_module(self, module: EncoderDecoder) -> "Checkpoint":
@@ -60,9 +65,7 @@ class Checkpoint:
         return self.replace(geometry=module.geometry, weights=weights_of(module))
 
     def with_prefix(self, prefix: str) -> "Checkpoint":
-        keys = filter(self.config.get, READERS)
-        readers = {key: {**self.config[key], "source_prefix": prefix} for key in keys}
-        return self.replace(config={**self.config, **readers})
+        return self.replace(task=self.task.updated({"source_prefix": prefix}))
 
 
 def build_module(
@@ -87,7 +90,3 @@ def weights_of(module: EncoderDecoder) -> Dict[str, Tensor]:
     for name, tensor in state.items():
         first_names.setdefault(id(tensor), name)
     return {name: state[name].detach().cpu() for name in first_names.values()}
-
-
-def prefix_in(config: Mapping[str, Any]) -> str:
-    return config.get("dataset_reader", {}).get("source_prefix") or ""

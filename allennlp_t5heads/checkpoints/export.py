@@ -1,18 +1,19 @@
 """Writing a folder that transformers 4 and 5 load with the same logits."""
 
-import json
 import logging
 from pathlib import Path
-from typing import Any, Dict, List, Mapping, Type
+from typing import Any, Dict, List, Type
 
 import torch
 
 from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG
+from allennlp_t5heads.checkpoints.bundle import write_json
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint, build_module
 from allennlp_t5heads.checkpoints.location import Location
 from allennlp_t5heads.checkpoints.overrides import ATTENTION_KEYS
 from allennlp_t5heads.checkpoints.source import GENERATION_FILE, PublishedSource
 from allennlp_t5heads.checkpoints.transformers_format import CONFIG_KEYS
+from allennlp_t5heads.checkpoints.usage import generation_config, write_usage
 from allennlp_t5heads.checkpoints.weight_files import (
     PICKLE_FILE,
     SAFETENSORS_FILE,
@@ -25,7 +26,7 @@ from allennlp_t5heads.checkpoints.weight_names import (
     Tensors,
     their_name,
 )
-from allennlp_t5heads.compat.saving import save_tensors
+from allennlp_t5heads.compat.serialization import save_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, Reads, new_folder
 from allennlp_t5heads.geometry import SITES, Geometry
@@ -34,23 +35,11 @@ from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 logger = logging.getLogger(__name__)
 
 _FIXED_IN_T5 = {"bias": False, "norm": "rms", "norm_position": "pre", "scale_embeddings": False}
-_TOKEN_IDS = ("pad_token_id", "eos_token_id", "decoder_start_token_id")
 _ATTENTIONS = {
     "encoder": "encoder.blocks.{}.layer.0.self_attention.",
     "decoder": "decoder.blocks.{}.layer.0.self_attention.",
     "cross": "decoder.blocks.{}.layer.1.enc_dec_attention.",
 }
-# The keys of a `beam_search` block that generation_config.json has too.
-_RENAMED = {"beam_size": "num_beams", "max_steps": "max_new_tokens", "min_steps": "min_new_tokens"}
-_SAMPLING_KEYS = {"temperature", "top_k", "top_p"}
-_SEARCH_KEYS = {
-    *_RENAMED,
-    *_SAMPLING_KEYS,
-    "length_penalty",
-    "repetition_penalty",
-    "no_repeat_ngram_size",
-}
-_MAX_NEW_TOKENS = 256  # as in our own search; transformers would stop at 20
 _TOLERANCE = 1e-3  # of the largest logit
 
 
@@ -63,10 +52,11 @@ def write_folder(
 ) -> None:
     """The folder appears only if, read back, it gives the logits that `module_class` gives."""
     require_expressible(checkpoint.geometry)
-    with new_folder(path, force, reads) as folder:
+    with new_folder(path, force, [*reads, *checkpoint.inputs]) as folder:
         expected = _probe_logits(checkpoint.build(module_class))
-        _write_json(folder / "config.json", _config(checkpoint.geometry))
-        _write_json(folder / GENERATION_FILE, _generation_config(checkpoint))
+        write_json(folder / "config.json", _config(checkpoint.geometry))
+        write_json(folder / GENERATION_FILE, generation_config(checkpoint))
+        write_usage(checkpoint, folder, path)
         checkpoint.tokenizer.save(folder)
         tensors = {their_name(name): tensor for name, tensor in _t5_weights(checkpoint).items()}
         # transformers 4.20 reads only the pickle; later releases prefer safetensors.
@@ -99,15 +89,11 @@ def write_adapter(
             f"{checkpoint.name} has pruned heads or scale_energies, so its adapter fits no model "
             "of transformers. Export it without --adapter."
         )
-    with new_folder(path, force, reads) as folder:
-        settings = {key: value for key, value in adapter.settings.items() if key != "base"}
-        _write_json(folder / ADAPTER_CONFIG, settings)
+    with new_folder(path, force, [*reads, *checkpoint.inputs]) as folder:
+        write_json(folder / ADAPTER_CONFIG, adapter.settings_in(Path(path)))
+        write_usage(checkpoint, folder, path, adapter)
         adapter.save_tensors(folder)
         checkpoint.tokenizer.save(folder)
-
-
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def require_expressible(geometry: Geometry) -> None:
@@ -168,25 +154,6 @@ def _config(geometry: Geometry) -> Dict[str, Any]:
 def _exports_tied(geometry: Geometry) -> bool:
     """transformers 4 has one switch for two facts: tied and scaled, or neither."""
     return geometry.tie_word_embeddings and geometry.scale_output and geometry.share_embeddings
-
-
-def _generation_config(checkpoint: Checkpoint) -> Dict[str, Any]:
-    """The checkpoint's own settings, under those of its `beam_search` block."""
-    block = checkpoint.config.get("model", {}).get("beam_search") or {}
-    keys = {
-        _RENAMED.get(key, key): block[key] for key in _SEARCH_KEYS if block.get(key) is not None
-    }
-    lost = [key for key in block if block[key] and key not in (*_SEARCH_KEYS, "batch_size")]
-    if lost:
-        logger.warning("The export leaves out beam_search's %s.", ", ".join(lost))
-    if keys.keys() & _SAMPLING_KEYS:
-        keys = {"do_sample": True, "num_beams": 1, "top_k": 0, **keys}
-    keys = {**checkpoint.generation, **keys}
-    # With this key, transformers would take its settings from config.json instead.
-    keys.pop("_from_model_config", None)
-    if "max_length" not in keys:
-        keys.setdefault("max_new_tokens", _MAX_NEW_TOKENS)
-    return {**keys, **{key: getattr(checkpoint.geometry, key) for key in _TOKEN_IDS}}
 
 
 def _t5_weights(checkpoint: Checkpoint) -> Tensors:

@@ -7,6 +7,7 @@ from torch import Tensor
 from allennlp_t5heads.checkpoints.checkpoint import weights_of
 from allennlp_t5heads.checkpoints.export import differences_from_t5
 from allennlp_t5heads.checkpoints.source import PublishedSource, Source, StockSource
+from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
 from allennlp_t5heads.checkpoints.weight_files import PICKLE_FILE
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
@@ -24,11 +25,14 @@ def inspect_source(
 ) -> Dict[str, Any]:
     """Head geometry, parameter counts, memory, and what stock AllenNLP would make of it."""
     geometry = source.geometry
-    counts = count_parameters(weights_of(module_class.from_geometry(geometry, initialize=False)))
+    with only_registered_parts(source.name):
+        module = module_class.from_geometry(geometry, initialize=False)
+    counts = count_parameters(weights_of(module))
     size, obstacles = counts["total"] * _FLOAT32_BYTES, _stock_obstacles(source)
     return {
         "model": source.name,
         "module_type": source.module_type,
+        "task": source.task.to_json(),
         "geometry": {**geometry.to_dict(), "value_head_size": geometry.value_size},
         "inner_width": geometry.num_attention_heads * geometry.attention_head_size,
         "heads_divide_width": geometry.hidden_size % geometry.num_attention_heads == 0,

@@ -3,10 +3,13 @@
 import functools
 import json
 import logging
+import os
 from pathlib import Path
-from typing import Any, Dict, Iterable, Optional, Tuple
+from typing import Any, Dict, Iterable, List, Optional, Tuple
 
 import huggingface_hub
+from allennlp.common.file_utils import CACHE_DIRECTORY
+from cached_path import find_latest_cached
 from huggingface_hub import constants
 
 from allennlp_t5heads.errors import InputError
@@ -34,8 +37,23 @@ class Location:
         """A name that means these files in any working directory, and after a push to the hub."""
         return self.name if "://" in self.name else str(Path(self.name).expanduser().absolute())
 
+    def files(self) -> List[str]:
+        return [file.name for file in self.folder.iterdir()]
+
     def has(self, filename: str) -> bool:
         return (self.folder / filename).is_file()
+
+    def owns(self, path: Path) -> bool:
+        """False for a link that leads out of the folder, except into the hub's cache."""
+        home = self.folder.resolve()
+        places = [home, home.parents[1] / "blobs"] if home.parent.name == "snapshots" else [home]
+        return any(place in path.resolve().parents for place in places)
+
+    def base_at(self, stored: str) -> str:
+        """Undoes `portable_name`. Failing that, a path starts in the working directory."""
+        given = Path(self.name).expanduser()
+        beside = ((given.resolve().parent if given.is_file() else self.folder) / stored).resolve()
+        return str(beside) if stored.startswith(".") and beside.exists() else stored
 
     def fetch(self, filename: str) -> Path:
         """The local path of a file that must be there."""
@@ -65,6 +83,9 @@ class HubLocation(Location):
     def lasting_name(self) -> str:
         return f"{self._repository}@{self.folder.name}"
 
+    def files(self) -> List[str]:
+        return list(self._files)
+
     def has(self, filename: str) -> bool:
         return filename in self._files
 
@@ -81,12 +102,46 @@ def locate(name: str) -> Location:
     if name and path.is_dir():
         return Location(name, path)
     is_path = name.startswith((".", "~")) or path.is_absolute() or name.endswith((".gz", ".tgz"))
-    if is_path or not name or name.partition("@")[0].count("/") > 1:
+    owner, model, *subfolder = (name.partition("@")[0] + "/").split("/", 2)
+    if not is_path and any(subfolder) and not os.path.exists(owner):
+        raise InputError(
+            f"{name!r} does not exist. {_subfolder_remedy(f'{owner}/{model}', subfolder[0])}"
+        )
+    if is_path or not name or any(subfolder):
         raise InputError(
             f"{name!r} does not exist. A model is a folder, an archive, or a hub name such as "
             "google/mt5-small."
         )
     return locate_on_hub(name)
+
+
+def _subfolder_remedy(repository: str, subfolder: str) -> str:
+    return (
+        f"A subfolder of a model on the hub must be downloaded first: run `hf download "
+        f"{repository} --include '{subfolder}*' --local-dir model`, and give model/{subfolder}"
+    )
+
+
+def portable_name(name: str, folder: Path) -> str:
+    """How a file in `folder` names a model: never by a path that begins at the root."""
+    if not os.path.isabs(name):
+        return name
+    path, folder = Path(name).resolve(), folder.resolve()
+    if folder.parts[:2] != path.parts[:2]:  # The way there would spell out the whole path.
+        return f"./{path.name}"
+    way = Path(os.path.relpath(path, folder)).as_posix()
+    return way if way.startswith("..") else f"./{way}"
+
+
+def without_fetching(name: str) -> str:
+    """For a name that a model's files hold, which must not make us ask any address but the hub."""
+    cached = find_latest_cached(name, CACHE_DIRECTORY) if "://" in name else name
+    if cached is None:
+        raise InputError(
+            f"It names {name}, and an address in a model's files is never fetched. If you trust "
+            "it, fetch it once by giving it to `allennlp t5heads inspect`."
+        )
+    return str(cached)
 
 
 @functools.lru_cache(maxsize=None)  # so that a run's reader and model get the same commit
@@ -105,7 +160,9 @@ def locate_on_hub(name: str) -> Location:
     files = [sibling.rfilename for sibling in info.siblings or []]
     anchor = next((filename for filename in _ANCHOR_FILES if filename in files), None)
     if anchor is None:
-        raise InputError(f"{name} on the hub holds neither config.json nor a tokenizer.")
+        nested = [file[: -len("config.json")] for file in files if file.endswith("/config.json")]
+        remedy = f" {_subfolder_remedy(repository, nested[0])}" if nested else ""
+        raise InputError(f"{name} on the hub holds neither config.json nor a tokenizer.{remedy}")
     # Asking by branch once makes the cache remember the branch's commit for offline use.
     return HubLocation(name, _download(repository, anchor, revision).parent, files)
 

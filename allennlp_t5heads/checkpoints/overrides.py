@@ -1,8 +1,13 @@
-"""Applying a config's `module` block to the geometry of stored weights."""
+"""From a source and the keys of a `module` block to a module, with stored or random weights."""
 
-from typing import Any, Dict, Mapping
+from typing import Any, Dict, Mapping, Optional, Type
 
+from allennlp_t5heads.checkpoints.checkpoint import Module, build_module
+from allennlp_t5heads.checkpoints.source import Source
+from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
+from allennlp_t5heads.checkpoints.vocabulary import with_vocab_size
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.geometry import Geometry
 
 ATTENTION_KEYS = ("encoder_attention", "decoder_attention")
@@ -12,6 +17,57 @@ _SHAPE_KEYS = """vocab_size hidden_size num_attention_heads attention_head_size 
     norm_position positions relative_attention_num_buckets tie_word_embeddings share_embeddings
     """.split()
 _REMEDY = "Remove the key, or set load_weights to false to train that model from random weights."
+
+
+def load_module(
+    module_class: Type[Module],
+    source: Source,
+    changes: Mapping[str, Any],
+    load_weights: bool = True,
+    weights_path: Optional[PathLike] = None,
+    **options: Any,
+) -> Module:
+    """`changes` are the keys of a `module` block, and `options` go to the constructor."""
+    changes = dict(changes)
+    module_type = changes.pop("type", source.module_type)
+    module: Any
+    with only_registered_parts(source.name, given=changes):
+        if not load_weights:
+            if weights_path is not None:
+                raise InputError(
+                    "weights_path is set, but load_weights is false. Remove one of them."
+                )
+            defaults = getattr(module_class, "defaults", {})
+            geometry = _fresh_geometry(source, module_type, defaults).replace(**changes)
+            module = module_class.from_geometry(geometry, **options)
+            return module
+        refuse_change("type", module_type, source.module_type, source.name)
+        size = source.geometry.replace(
+            **changes
+        ).vocab_size  # finds a misspelt key before a download
+        tokens, rows = len(source.tokenizer), source.geometry.vocab_size
+        fits_tokenizer = size != rows and (size == tokens or size > tokens > rows)
+        if fits_tokenizer:
+            del changes["vocab_size"]
+        checkpoint = source.read(weights_path, overridden=changes, files=False)
+        if fits_tokenizer:
+            checkpoint = with_vocab_size(checkpoint, size)
+        geometry = override(checkpoint.geometry, changes, source.name)
+        module = build_module(module_class, geometry, checkpoint.weights, source.name, **options)
+    module.generation_config = dict(source.generation)
+    return module
+
+
+def _fresh_geometry(source: Source, module_type: str, defaults: Mapping[str, Any]) -> Geometry:
+    if source.has_geometry and module_type == source.module_type:
+        base = without_precomputation(source.geometry)
+        return base.replace(vocab_size=max(base.vocab_size, len(source.tokenizer)))
+    return Geometry.from_dict(defaults).replace(
+        vocab_size=len(source.tokenizer),
+        pad_token_id=source.tokenizer.pad_id,
+        eos_token_id=source.tokenizer.eos_id,
+        decoder_start_token_id=source.tokenizer.pad_id,
+    )
 
 
 def override(stored: Geometry, changes: Mapping[str, Any], origin: str) -> Geometry:

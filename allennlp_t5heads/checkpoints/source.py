@@ -1,17 +1,25 @@
 """The kinds of folder that hold a model. Each part is read, or downloaded, when it is needed."""
 
 import abc
-import json
 import logging
-from functools import cached_property
+import os
+from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
-from typing import Any, Callable, Collection, Dict, NamedTuple, Optional
+from typing import Any, Callable, Collection, Dict, List, NamedTuple, Optional
 
 from allennlp_t5heads.checkpoints import adapter, transformers_format
-from allennlp_t5heads.checkpoints.adapter import Adapter
+from allennlp_t5heads.checkpoints.adapter import BASE_KEY, Adapter
 from allennlp_t5heads.checkpoints.archive import WEIGHTS_FILE
-from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER, INHERITED_PREFIX, read_manifest
-from allennlp_t5heads.checkpoints.checkpoint import READERS, Checkpoint
+from allennlp_t5heads.checkpoints.bundle import (
+    BASE_PREFIX,
+    BUNDLE_FOLDER,
+    MANIFEST,
+    MANIFEST_NAME,
+    read_base_task,
+    read_manifest,
+)
+from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.location import Location
 from allennlp_t5heads.checkpoints.weight_files import (
     finite_float32,
@@ -28,12 +36,15 @@ from allennlp_t5heads.checkpoints.weight_names import (
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.task import Task
 from allennlp_t5heads.tokenization.files import TOKENIZER_FILES
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 logger = logging.getLogger(__name__)
 
 GENERATION_FILE = "generation_config.json"
+EXPORTED_MODEL_KEYS = ("beam_search", "keep_sentinels")
+MAX_NEW_TOKENS = 256  # as in our own search; transformers would stop at 20
 # What the stock `t5` layers do, whatever the config of their base checkpoint says.
 _STOCK_SETTINGS = {
     "scale_output": True,
@@ -53,17 +64,18 @@ class Weights(NamedTuple):
 
 class Source(abc.ABC):
     module_type = "t5heads"
-    inherited_prefix = ""  # what a run took over from its base model
     has_geometry = True  # false where only the tokenizer is of use
     geometry: Geometry  # as far as it is known without reading the weights
     tokenizer: TextTokenizer
     generation: Dict[str, Any]
+    task: Task
 
     def __init__(self, location: Location) -> None:
         self.location, self.name = location, location.name
+        self.inputs: List[str] = [self.name, str(location.folder)]  # and those of its bases
         named = {"type": "t5heads", "model_name": self.name}
         self.config: Dict[str, Any] = {
-            "dataset_reader": {**named, "source_prefix": ""},
+            "dataset_reader": dict(named),
             "model": {**named, "module": {}, "beam_search": {}},  # `-o` reaches no absent block
             "data_loader": {"batch_size": 32},
         }
@@ -75,10 +87,20 @@ class Source(abc.ABC):
         """Its own weights, or those in the file `path`. They may contradict a config.json on the
         geometry keys in `overridden`."""
 
-    def read(self, path: Optional[PathLike] = None, overridden: Collection[str] = ()) -> Checkpoint:
-        fields = self.read_weights(path, overridden)._asdict()
-        fields.update(config=self.config, generation=self.generation, files=self._files())
-        return Checkpoint(self.name, self.module_type, tokenizer=self.tokenizer, **fields)
+    def read(
+        self, path: Optional[PathLike] = None, overridden: Collection[str] = (), files: bool = True
+    ) -> Checkpoint:
+        return Checkpoint(
+            self.name,
+            self.module_type,
+            tokenizer=self.tokenizer,
+            config=self.task.stated_in(self.config),
+            generation=self.generation,
+            task=self.task,
+            files=self._files() if files else {},
+            inputs=tuple(map(os.path.abspath, self.inputs)),
+            **self.read_weights(path, overridden)._asdict(),
+        )
 
     def _files(self) -> Dict[str, bytes]:
         return {}
@@ -90,11 +112,25 @@ class PublishedSource(Source):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
         has_config = location.has("config.json")
-        self.has_geometry = has_config and transformers_format.is_t5(self._settings)
+        self.has_geometry = has_config and transformers_format.is_t5(self._config_json)
+        self.task, self._is_export = Task(), location.has(MANIFEST_NAME)
+        if self._is_export:
+            manifest = read_manifest(location, MANIFEST_NAME, task=dict, model=dict)
+            self._take_over(Task().updated(manifest["task"]), manifest["model"])
+
+    def _take_over(self, task: Task, model: Dict[str, Any]) -> None:
+        self.task, self.config = task, task.stated_in(self.config)
+        self.config["model"].update(
+            {key: model[key] for key in EXPORTED_MODEL_KEYS if key in model}
+        )
 
     @cached_property
-    def _settings(self) -> Dict[str, Any]:
+    def _config_json(self) -> Dict[str, Any]:
         return self.location.read_json("config.json")
+
+    @property
+    def _settings(self) -> Dict[str, Any]:
+        return transformers_format.with_generation_ids(self._config_json, self.generation)
 
     @cached_property
     def geometry(self) -> Geometry:  # type: ignore[override]
@@ -110,8 +146,16 @@ class PublishedSource(Source):
 
     @cached_property
     def generation(self) -> Dict[str, Any]:  # type: ignore[override]
-        has_file = self.location.has(GENERATION_FILE)
-        return self.location.read_json(GENERATION_FILE) if has_file else {}
+        if not self.location.has(GENERATION_FILE):
+            return transformers_format.generation_in(self._config_json) if self.has_geometry else {}
+        keys = self.location.read_json(GENERATION_FILE)
+        is_generation = {"eos_token_id", *transformers_format.SEARCH_DEFAULTS} & keys.keys()
+        if not is_generation and not self.location.owns(self.location.folder / GENERATION_FILE):
+            raise InputError(f"{self.name}: {GENERATION_FILE} links to some other file. Remove it.")
+        own_limit = (self.config["model"]["beam_search"] or {}).get("max_steps", MAX_NEW_TOKENS)
+        if self._is_export and keys.get("max_new_tokens") == own_limit:
+            del keys["max_new_tokens"]  # It only tells transformers what our search does anyway.
+        return keys
 
     def read_weights(
         self, path: Optional[PathLike] = None, overridden: Collection[str] = ()
@@ -119,8 +163,9 @@ class PublishedSource(Source):
         # A model that is no T5 is refused here, before its weights are downloaded.
         transformers_format.declared_geometry(self._settings, self.name)
         origin = str(path or self.name)
-        state = read_weight_file(Path(path)) if path else read_published_weights(self.location)
-        tensors, beside = split_state(state, origin)
+        tensors, beside = split_state(
+            read_weight_file(Path(path)) if path else read_published_weights(self.location), origin
+        )
         if beside:
             groups = ", ".join(sorted({".".join(name.split(".")[:2]) for name in beside})[:5])
             logger.warning("%s also holds tensors that are no part of the T5: %s.", origin, groups)
@@ -135,8 +180,10 @@ class AdapterSource(PublishedSource):
     def __init__(self, location: Location, settings: Dict[str, Any], base: Source) -> None:
         super().__init__(location)
         self._adapter_settings, self._base = settings, base
-        self.has_geometry, self.geometry = True, base.geometry
         self.generation = self.generation or base.generation
+        self.has_geometry, self.geometry = True, base.geometry
+        if not self._is_export:
+            self._take_over(base.task, base.config["model"])
         if not any(map(location.has, ("tokenizer.json", "spiece.model", "vocab.json"))):
             self.tokenizer = base.tokenizer
 
@@ -157,11 +204,7 @@ class TrainedSource(Source):
         super().__init__(location)
         if location.has("config.json"):
             self.config = location.read_json("config.json")
-        if location.has(INHERITED_PREFIX):
-            self.inherited_prefix = json.loads(location.fetch(INHERITED_PREFIX).read_bytes())
-            for reader in filter(None, map(self.config.get, READERS)):
-                if "model_name" in reader and reader.get("source_prefix") is None:
-                    reader["source_prefix"] = self.inherited_prefix
+        self.task = read_base_task(location).under_config(self.config)
 
     def read_weights(
         self, path: Optional[PathLike] = None, overridden: Collection[str] = ()
@@ -183,46 +226,65 @@ class TrainedSource(Source):
         return Weights(geometry, finite_float32(tensors, origin), others)
 
     def _files(self) -> Dict[str, bytes]:
-        folder = self.location.folder
-        patterns = ["vocabulary", *(self.config.get("include_in_archive") or [])]
-        matches = [match for pattern in patterns for match in folder.glob(pattern)]
-        paths = [path for match in matches for path in (match, *match.rglob("*")) if path.is_file()]
-        names = {path.relative_to(folder).as_posix() for path in paths}
-        kept = (name for name in names if not name.startswith(BUNDLE_FOLDER) and "../" not in name)
-        return {name: (folder / name).read_bytes() for name in kept}
+        folder, files = self.location.folder, {}
+        for pattern in ["vocabulary", *(self.config.get("include_in_archive") or [])]:
+            if Path(pattern).anchor or ".." in Path(pattern).parts:
+                logger.warning(
+                    "Leaving out include_in_archive's %s: it is not in %s.", pattern, self.name
+                )
+                continue
+            for path in chain(*([match, *match.rglob("*")] for match in folder.glob(pattern))):
+                name = path.relative_to(folder).as_posix()
+                if not self.location.owns(path):
+                    logger.warning(
+                        "Leaving out %s: it is a link that leads out of %s.", name, self.name
+                    )
+                elif path.is_file() and not name.startswith((BUNDLE_FOLDER, BASE_PREFIX)):
+                    files[name] = path.read_bytes()
+        return files
 
 
 class BundledSource(TrainedSource):
     """What this plugin wrote. Only the checkpoints of a LoRA run need their base model."""
 
     def __init__(self, location: Location, open_base: Callable[[str], Source]) -> None:
-        manifest = read_manifest(location)
+        manifest = read_manifest(location, MANIFEST, module_type=str, geometry=dict)
         super().__init__(location)
         self.module_type = manifest["module_type"]
         self.geometry = Geometry.from_dict(manifest["geometry"])
         self.generation = manifest.get("generation", {})
-        self._lora, self._open_base = manifest.get("lora") or {}, open_base
+        self.lora, self._open_base = manifest.get("lora") or {}, lru_cache(None)(open_base)
+        if self.lora:
+            self.lora[BASE_KEY] = self._found(self.lora.get(BASE_KEY), "model_name")
+            self.inputs.append(self.lora[BASE_KEY])
+
+    def _found(self, stored: Optional[str], key: str) -> Any:
+        """A run that has moved away from its base may still name it whole in its config."""
+        found, configured = stored and self.location.base_at(stored), self.config["model"].get(key)
+        is_lost = found and found.startswith(".") and not os.path.exists(found)
+        return configured if is_lost and os.path.isabs(configured or "") else found
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:  # type: ignore[override]
         return TextTokenizer.load(self.location.folder / BUNDLE_FOLDER)
 
-    @cached_property
     def _frozen_weights(self) -> Tensors:
-        base = self._lora["base"]
-        tensors = self._open_base(base["name"]).read_weights(base["weights_path"]).weights
-        adapter.require_same_base(tensors, self._lora, self.name)
+        base = self._open_base(adapter.base_name(self.lora))
+        path = self._found(self.lora["base"]["weights_path"], "weights_path")
+        self.inputs += filter(None, [path])
+        tensors = base.read_weights(path).weights
+        adapter.require_same_base(tensors, self.lora, self.name)
         return tensors
 
     def _weights_from(self, tensors: Tensors, others: Tensors, origin: str) -> Weights:
-        if self._lora and any(".lora_" in name for name in tensors):
-            added = Adapter(self._lora, finite_float32(adapter.as_saved(tensors), origin))
-            merged = adapter.merge(self.geometry, self._frozen_weights, added, origin)
+        if self.lora and any(".lora_" in name for name in tensors):
+            added = Adapter(self.lora, finite_float32(adapter.as_saved(tensors), origin))
+            merged = adapter.merge(self.geometry, self._frozen_weights(), added, origin)
             return Weights(*merged, others, added)
         weights = super()._weights_from(tensors, others, origin)
         bundle = Location(self.name, self.location.folder / BUNDLE_FOLDER)
         if origin == self.name and bundle.has(adapter.ADAPTER_WEIGHTS):  # an archive's own weights
-            return weights._replace(adapter=Adapter(self._lora, adapter.read_tensors(bundle)))
+            return weights._replace(adapter=Adapter(self.lora, adapter.read_tensors(bundle)))
         return weights
 
 

@@ -31,6 +31,20 @@ CONFIG_KEYS = {
     "decoder_start_token_id": "decoder_start_token_id",
 }
 _REQUIRED_KEYS = ("vocab_size", "d_model", "num_heads", "d_kv", "d_ff", "num_layers")
+# The search keys that config.json held before generation_config.json, at transformers' defaults.
+SEARCH_DEFAULTS: Dict[str, Any] = {
+    **dict.fromkeys(["num_beams", "num_beam_groups", "num_return_sequences"], 1),
+    **dict.fromkeys(
+        ["length_penalty", "repetition_penalty", "temperature", "top_p", "typical_p"], 1.0
+    ),
+    **dict.fromkeys(["min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["do_sample", "early_stopping"], False),
+    **dict.fromkeys(["max_new_tokens", "min_new_tokens", "bad_words_ids", "suppress_tokens"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "begin_suppress_tokens"]),
+    "diversity_penalty": 0.0,
+    "max_length": 20,
+    "top_k": 50,
+}
 _FAMILIES = ("t5", "mt5", "umt5")
 _ACTIVATION_SYNONYMS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 _LATER_BIAS_TABLE = re.compile(r"\.blocks\.[1-9]\d*\.layer\.0\..*relative_attention_bias")
@@ -57,8 +71,8 @@ def declared_geometry(config: Dict[str, Any], origin: str) -> Geometry:
     if absent:
         raise InputError(f"{origin}: config.json lacks {', '.join(absent)}, which a T5 needs.")
     keys = {ours: config[key] for ours, key in CONFIG_KEYS.items() if config.get(key) is not None}
-    if isinstance(keys.get("eos_token_id"), list) and len(keys["eos_token_id"]) == 1:
-        keys["eos_token_id"] = keys["eos_token_id"][0]
+    if isinstance(keys.get("eos_token_id"), list) and keys["eos_token_id"]:
+        keys["eos_token_id"] = keys["eos_token_id"][0]  # The search reads them all.
     keys.setdefault("num_decoder_layers", keys["num_encoder_layers"])
     keys.setdefault("decoder_start_token_id", keys.get("pad_token_id", 0))
 
@@ -75,6 +89,24 @@ def declared_geometry(config: Dict[str, Any], origin: str) -> Geometry:
     except InputError as error:
         reason = re.sub(r"module\.(\w+)", lambda m: CONFIG_KEYS.get(m[1], m[1]), error.message)
         raise InputError(f"{origin}: in config.json, {reason}") from error
+
+
+def generation_in(config: Dict[str, Any]) -> Dict[str, Any]:
+    """What transformers searches by where there is no generation_config.json."""
+    keys = {
+        key: config[key]
+        for key, usual in SEARCH_DEFAULTS.items()
+        if config.get(key) not in (None, usual)
+    }
+    ends = config.get("eos_token_id")
+    return {**keys, "eos_token_id": ends} if isinstance(ends, list) else keys
+
+
+def with_generation_ids(config: Dict[str, Any], generation: Dict[str, Any]) -> Dict[str, Any]:
+    """config.json with the id that transformers begins an output with."""
+    starts = [generation.get("decoder_start_token_id"), generation.get("bos_token_id")]
+    start = next((each for each in starts if each is not None), None)
+    return config if start is None else {**config, "decoder_start_token_id": start}
 
 
 def may_be_tied(config: Dict[str, Any]) -> bool:

@@ -1,22 +1,32 @@
 """Reading, checking and writing the tensors of safetensors and torch files, whole or sharded."""
 
+import json
+import math
 import pickle
+import re
 from pathlib import Path
 from typing import Any, Dict, List, Mapping, Optional
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from allennlp_t5heads.checkpoints.location import Location, refuse_lfs_pointer
-from allennlp_t5heads.checkpoints.weight_names import Tensors
-from allennlp_t5heads.compat.serialization import load_tensors, release_file_pages
+from allennlp_t5heads.checkpoints.weight_names import Tensors, same_matrix
+from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.errors import InputError
 
 SAFETENSORS_FILE, PICKLE_FILE = "model.safetensors", "pytorch_model.bin"
 _INDEX = ".index.json"
 # In order of preference.
 _WEIGHT_FILES = (SAFETENSORS_FILE, SAFETENSORS_FILE + _INDEX, PICKLE_FILE, PICKLE_FILE + _INDEX)
+_VARIANT = re.compile(r"(pytorch_)?model\.(\w+\.(safetensors|bin)|\w+\.index\.\w+\.json)")
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_OTHER_TYPES = {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
+_TOKEN_TABLES = ("shared.weight", "embed_tokens.weight", "lm_head.weight")
+_CHUNK = 1 << 18  # values that are read at a time
+_ALIGNMENT = 64  # bytes; products round otherwise on a tensor that begins elsewhere
+_QUANTIZED = "Quantized checkpoints cannot be loaded; use one with floating-point weights."
 
 
 def weights_filename(location: Location) -> Optional[str]:
@@ -26,6 +36,14 @@ def weights_filename(location: Location) -> Optional[str]:
 def read_published_weights(location: Location) -> Tensors:
     filename = weights_filename(location)
     if filename is None:
+        for variant in filter(_VARIANT.fullmatch, sorted(location.files())):
+            usual = next(
+                name for name in _WEIGHT_FILES[::-1] if {*name.split(".")} < {*variant.split(".")}
+            )
+            raise InputError(
+                f"{location.name} has its weights only as the variant {variant}. In a folder of "
+                f"its files, rename that to {usual}."
+            )
         raise InputError(
             f"{location.name} has no PyTorch weights: none of {', '.join(_WEIGHT_FILES)}."
             f"{location.note} To train from random weights, set load_weights to false."
@@ -54,15 +72,14 @@ def stored_names(location: Location) -> List[str]:
 
 
 def read_weight_file(path: Path) -> Tensors:
-    """A file's tensors at any depth, by dotted names, and mapped copy-on-write where possible."""
+    """A file's tensors at any depth, by dotted names, in memory that the file cannot change."""
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist.")
     refuse_lfs_pointer(path)
     try:
         if path.suffix == ".safetensors":
-            return load_file(str(path))
-        # A run that is still going may rewrite best.th in place, which a mapping would not survive.
-        state = load_tensors(path, mmap=path.name != "best.th")
+            return _read_safetensors(path)
+        tensors = _flattened(load_tensors(path), "")
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} is damaged, or holds pickled objects other than tensors, which could run "
@@ -74,18 +91,48 @@ def read_weight_file(path: Path) -> Tensors:
         raise InputError(
             f"{path} is cut short or damaged ({cause}). Download or copy it again."
         ) from error
-    tensors = _flattened(state, "") if isinstance(state, dict) else {}
     if not tensors:
         raise InputError(f"{path} is not a state dict, which maps names to tensors.")
     return tensors
 
 
-def _flattened(state: Dict[Any, Any], prefix: str) -> Tensors:
-    tensors = {f"{prefix}{key}": value for key, value in state.items() if torch.is_tensor(value)}
-    for key, value in state.items():
-        if isinstance(value, dict):
-            tensors.update(_flattened(value, f"{prefix}{key}."))
-    return tensors
+def _flattened(state: Any, name: str) -> Tensors:
+    if not isinstance(state, dict):
+        return {name[1:]: state} if name and torch.is_tensor(state) else {}
+    return {k: v for key in state for k, v in _flattened(state[key], f"{name}.{key}").items()}
+
+
+def _read_safetensors(path: Path) -> Tensors:
+    """The library maps a file, whose pages would count beside our copy, so it only checks it."""
+    with safe_open(str(path), framework="numpy") as checked:
+        names = list(checked.keys())
+    tensors: Tensors = {}
+    with open(path, "rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+        # The largest come first, so that a repeated table is gone before the others need room.
+        for name in sorted(names, key=lambda name: -math.prod(header[name]["shape"])):
+            entry = header[name]
+            stored = {**_FLOATS, **_OTHER_TYPES, "BOOL": torch.bool}.get(entry["dtype"])
+            if stored is None:
+                raise InputError(f"{path}: {name} is stored as {entry['dtype']}. {_QUANTIZED}")
+            kept = torch.float32 if stored.is_floating_point else stored
+            tensor, buffer = (
+                torch.empty(entry["shape"], dtype=kept),
+                torch.empty(_CHUNK, dtype=stored),
+            )
+            file.seek(start + entry["data_offsets"][0])
+            for first in range(0, tensor.numel(), _CHUNK):
+                values = buffer[: tensor.numel() - first]
+                if (
+                    file.readinto(values.view(torch.uint8).numpy().data)
+                    < len(values) * values.element_size()
+                ):
+                    raise EOFError("it changed while it was read")
+                tensor.view(-1)[first : first + _CHUNK] = values
+            tables = tensors.values() if name.endswith(_TOKEN_TABLES) else ()
+            tensors[name] = next((each for each in tables if same_matrix(each, tensor)), tensor)
+    return {name: tensors[name] for name in names}
 
 
 def write_safetensors(path: Path, tensors: Tensors) -> None:
@@ -103,22 +150,16 @@ def finite_float32(tensors: Tensors, origin: str) -> Tensors:
     addresses = set()
     for name, tensor in tensors.items():
         if not tensor.is_floating_point():
-            raise InputError(
-                f"{origin}: {name} is stored as {tensor.dtype}. Quantized checkpoints cannot be "
-                "loaded; use one with floating-point weights."
-            )
-        # Old safetensors files do not pad their header, which leaves the data misaligned.
-        misaligned = tensor.data_ptr() % tensor.element_size() != 0
+            raise InputError(f"{origin}: {name} is stored as {tensor.dtype}. {_QUANTIZED}")
         # Two names for one tensor are two parameters here, which must train apart.
-        copy = misaligned or tensor.data_ptr() in addresses
-        addresses.add(tensor.data_ptr())
+        copy = tensor.data_ptr() in addresses or tensor.data_ptr() % _ALIGNMENT > 0
         tensors[name] = tensor.detach().to(torch.float32, copy=copy).contiguous()
+        addresses.add(tensors[name].data_ptr())
         if first_not_finite({name: tensors[name]}):
             raise InputError(
                 f"{origin}: {name} holds NaN or infinite values. The file is damaged, or the "
                 "training that wrote it diverged. Use another copy, or an earlier checkpoint."
             )
-        release_file_pages(tensor)
     return tensors
 
 

@@ -6,7 +6,6 @@ from typing import Dict, Mapping, Tuple
 import torch
 from torch import Tensor
 
-from allennlp_t5heads.compat.serialization import release_file_pages
 from allennlp_t5heads.errors import InputError
 
 Tensors = Dict[str, Tensor]
@@ -87,7 +86,7 @@ def without_aliases(weights: Mapping[str, Tensor], tie: bool, share: bool = True
     shared = weights.get(EMBEDDINGS, stored[0])
     weights[EMBEDDINGS] = weights.pop(DECODER_EMBEDDINGS, shared)
     for name, may_be_alias in ((ENCODER_EMBEDDINGS, share), (OUTPUT_MATRIX, tie)):
-        if may_be_alias and _same_matrix(weights.setdefault(name, shared), weights[EMBEDDINGS]):
+        if may_be_alias and same_matrix(weights.setdefault(name, shared), weights[EMBEDDINGS]):
             del weights[name]
     return weights
 
@@ -100,9 +99,7 @@ def sharing_in(weights: Mapping[str, Tensor]) -> Dict[str, bool]:
     }
 
 
-def _same_matrix(first: Tensor, second: Tensor) -> bool:
+def same_matrix(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    is_same = first.data_ptr() == second.data_ptr() or torch.equal(first, second)
-    release_file_pages(first)
-    return is_same
+    return first.data_ptr() == second.data_ptr() or torch.equal(first, second)

@@ -20,17 +20,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     checkpoint = read_checkpoint(args.archive)
-    module_class, prefix = find_module_class(checkpoint.module_type), checkpoint.prefix
     if args.adapter:
-        write_adapter(checkpoint, args.folder, args.force, [args.archive])
+        write_adapter(checkpoint, args.folder, args.force)
     else:
-        write_folder(checkpoint, args.folder, args.force, [args.archive], module_class)
+        module_class = find_module_class(checkpoint.module_type)
+        write_folder(checkpoint, args.folder, args.force, module_class=module_class)
     files = sorted(file.name for file in args.folder.iterdir())
-    text = f"Wrote {args.folder}: {', '.join(files)}."
-    if args.adapter and checkpoint.adapter:
-        base = checkpoint.adapter.settings.get("base_model_name_or_path")
-        text += f"\nLoad it with peft onto {base}, or onto its export if that is an archive."
-    if prefix:
-        text += f"\ntransformers adds no prefix, so start each source with {prefix!r}."
-    report = {"folder": str(args.folder), "files": files, "source_prefix": prefix}
+    text = (
+        f"Wrote {args.folder}: {', '.join(files)}.\n"
+        f"Its README.md shows how to get this model's answers from transformers."
+    )
+    report = {
+        "folder": str(args.folder),
+        "files": files,
+        "source_prefix": checkpoint.task.source_prefix,
+    }
     options.print_report(args, report, text)

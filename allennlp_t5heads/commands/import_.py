@@ -23,8 +23,10 @@ def run(args: argparse.Namespace) -> None:
     checkpoint = read_checkpoint(args.model)
     checkpoint.build(find_module_class(checkpoint.module_type))  # names a missing or odd tensor
     if args.prefix is not None:
-        checkpoint = checkpoint.with_prefix(args.prefix)
-    write_archive(checkpoint, args.archive, args.force, reads=[args.model])
+        checkpoint = checkpoint.replace(
+            task=checkpoint.task.updated({"source_prefix": args.prefix})
+        )
+    write_archive(checkpoint, args.archive, args.force)
     parameters, size = checkpoint.num_parameters, args.archive.stat().st_size
     report = {"archive": str(args.archive), "parameters": parameters, "bytes": size}
     text = f"Wrote {args.archive}: {parameters:,} parameters, {size / 1e6:.1f} MB."

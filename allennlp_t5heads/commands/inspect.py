@@ -1,15 +1,17 @@
-"""Show a model's head geometry, size and memory needs, without reading its weights.
+"""Show a model's task, head geometry, size and memory needs, without reading its weights.
 
 It also tells whether stock AllenNLP could load the model.
 """
 
 import argparse
-from typing import Any, Dict
+import json
+from typing import Any, Dict, Iterator, Tuple
 
 from allennlp_t5heads.checkpoints import open_source
 from allennlp_t5heads.checkpoints.inspection import inspect_source
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.t5_module import find_module_class
+from allennlp_t5heads.task import Task
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +30,7 @@ def _describe(report: Dict[str, Any]) -> str:
     stock, total = report["stock_allennlp"], counts.pop("total")
     rows = [
         ("Model", f"{report['model']} (module {report['module_type']})"),
+        *_task_rows(report["task"]),
         ("Layers", f"{keys['num_encoder_layers']} encoder, {keys['num_decoder_layers']} decoder"),
         ("Hidden size", keys["hidden_size"]),
         (
@@ -60,18 +63,23 @@ def _describe(report: Dict[str, Any]) -> str:
         ),
         ("Parameters", f"{total:,}"),
         *[(f"  {kind}", f"{count:,} ({count / total:.0%})") for kind, count in counts.items()],
-        ("Memory", f"{_size(memory['weights'])} of float32 weights"),
-        ("  to train", f"{_size(memory['training'])} with Adam, plus a batch's activations"),
+        ("Memory", f"{options.size(memory['weights'])} of float32 weights"),
+        ("  to train", f"{options.size(memory['training'])} with Adam, plus a batch's activations"),
         ("Stock AllenNLP", "can load it" if stock["loads"] else "cannot load it"),
         *[("  stops because", obstacle) for obstacle in stock["obstacles"]],
         *[("  silently wrong", mistake) for mistake in stock["silent_errors"]],
     ]
-    return "\n".join(f"{label:<18}{value}" for label, value in rows)
+    return "\n".join(f"{label:<19} {value}".rstrip() for label, value in rows)
+
+
+def _task_rows(task: Dict[str, Any]) -> Iterator[Tuple[str, str]]:
+    usual = Task().to_json()
+    own = {key: value for key, value in task.items() if value != usual[key] and key != "parts"}
+    yield "Task", "" if own or task["parts"] else "none: a source is read as it is"
+    yield from ((f"  {key}", json.dumps(own[key], ensure_ascii=False)) for key in own)
+    for name, keys in task["parts"].items():
+        yield f"  part {name}", json.dumps(keys, ensure_ascii=False)
 
 
 def _variant(block: Dict[str, Any]) -> str:
     return block["type"] + (" (precomputed)" if block.get("precomputed") else "")
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

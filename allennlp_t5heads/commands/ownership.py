@@ -1,15 +1,13 @@
 """Tells our models from other people's, for which AllenNLP's commands stay as they are."""
 
-import json
-import tarfile
-import zlib
-from pathlib import Path
 from typing import Any, Mapping
 
 from allennlp.common.checks import ConfigurationError
-from allennlp.common.file_utils import cached_path
 from allennlp.models import Model
 
+from allennlp_t5heads.checkpoints.opening import OtherModelError, open_source
+from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
+from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.model import T5HeadsModel
 
 
@@ -27,17 +25,9 @@ def is_our_config(config: Mapping[str, Any]) -> bool:
 def is_our_model(name: str) -> bool:
     """True unless `name` is an AllenNLP archive or run folder of another kind of model."""
     try:
-        config = _stored_config(Path(cached_path(name) if "://" in name else name).expanduser())
-    except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error):
-        return True  # A hub name, or something broken, which our opener explains.
-    return "model" not in config or is_our_config(config)
-
-
-def _stored_config(path: Path) -> Mapping[str, Any]:
-    if path.is_dir():
-        return json.loads((path / "config.json").read_bytes())
-    with tarfile.open(path, "r:gz") as archive:
-        for member in archive:
-            if Path(member.name) == Path("config.json") and member.isfile():
-                return json.load(archive.extractfile(member))  # type: ignore[arg-type]
-    return {}
+        with open_source(name, with_weights=False) as source:
+            config = source.config
+    except InputError as error:  # If it is broken, opening it will explain.
+        return not isinstance(error, OtherModelError)
+    with only_registered_parts(name):
+        return is_our_config(config)

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     module = trained.build(find_module_class(trained.module_type))
     module.precompute()
     precomputed = trained.with_module(module)
-    write_archive(precomputed, args.output, args.force, reads=[args.archive])
+    write_archive(precomputed, args.output, args.force)
     before, after = count_parameters(trained.weights), count_parameters(precomputed.weights)
     saved = before["total"] - after["total"]
     report = {

@@ -1,18 +1,18 @@
-"""Reading tensors from files: with no code run, and with no more memory than they need."""
+"""torch's files on any release: read with no code run, and written with a full disk as an error."""
 
 import ctypes
 import inspect
 import os
 import pickle
 import types
-import zipfile
+from functools import partial
 from mmap import PAGESIZE
-from typing import Any, Dict, Tuple, Union
+from pathlib import Path
+from typing import Any, BinaryIO, Dict, Optional, Tuple, Union
 
 import numpy
 import torch
 
-_LOAD_OPTIONS = inspect.signature(torch.load).parameters
 _MADV_DONTNEED = 4
 # The top bits of a /proc/self/pagemap entry: the page is present, is swapped, is a file's.
 _ABSENT, _FROM_FILE = 0b000, 0b101
@@ -31,7 +31,7 @@ class _TensorUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _TENSOR_BUILDERS:
             raise pickle.UnpicklingError(f"{module}.{name} is not part of a tensor")
-        return super().find_class(module, name)
+        return partial(super().find_class(module, name))  # so that the file cannot alter it
 
 
 _TENSOR_PICKLE = types.SimpleNamespace(
@@ -41,20 +41,45 @@ _TENSOR_PICKLE = types.SimpleNamespace(
 )
 
 
-def load_tensors(path: Union[str, os.PathLike], mmap: bool = False) -> Any:
-    """Load a `torch.save` file of tensors and plain containers onto the CPU.
-
-    `mmap` asks for a copy-on-write mapping, so use it only on files that nothing will rewrite.
-    Any other pickled object raises `pickle.UnpicklingError`.
-    """
-    options: Dict[str, Any] = {}
-    if "weights_only" in _LOAD_OPTIONS:
-        options["weights_only"] = True
-    else:
-        options["pickle_module"] = _TENSOR_PICKLE
-    if mmap and "mmap" in _LOAD_OPTIONS and zipfile.is_zipfile(path):
-        options["mmap"] = True
+def load_tensors(path: Union[str, os.PathLike]) -> Any:
+    """Read a `torch.save` file onto the CPU. Any object that is not a tensor or a plain container
+    raises `pickle.UnpicklingError`."""
+    with open(path, "rb") as file:
+        is_zipped = file.read(4) == b"PK\x03\x04"
+    options: Dict[str, Any] = {"pickle_module": _TENSOR_PICKLE}
+    if "weights_only" in inspect.signature(torch.load).parameters:
+        # From 2.16, torch's own check refuses the unzipped files that it wrote before 1.6.
+        options = {"weights_only": True} if is_zipped else {**options, "weights_only": False}
     return torch.load(os.fspath(path), map_location="cpu", **options)
+
+
+class _LateFailingFile:
+    """Holds back a failed write's error, on which torch 1.12 would abort the process."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: Optional[OSError] = None
+
+    def write(self, data: bytes) -> None:
+        try:
+            if self.error is None:
+                self._file.write(data)
+        except OSError as error:
+            self.error = error
+
+    def flush(self) -> None:
+        pass
+
+
+def save_tensors(state: Any, path: Path) -> None:
+    """When this returns, the file outlasts a power cut."""
+    with path.open("wb") as file:
+        guarded = _LateFailingFile(file)
+        torch.save(state, guarded)  # type: ignore[arg-type]
+        if guarded.error:
+            raise guarded.error
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def is_as_in_file(tensor: torch.Tensor) -> bool:

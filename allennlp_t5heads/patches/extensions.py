@@ -2,6 +2,7 @@
 
 from typing import Any, Callable
 
+from allennlp_t5heads.checkpoints import stored_config
 from allennlp_t5heads.commands import error_exit, plugins, terminal
 from allennlp_t5heads.commands.stock import archives
 from allennlp_t5heads.patches import reader_roles
@@ -17,6 +18,7 @@ def _import_without_downloads(stock: Callable, *args: Any, **kwargs: Any) -> Non
 patch("allennlp.commands.main", error_exit.main)
 patch("allennlp.commands.import_module_and_submodules", plugins.include_package)
 patch("allennlp.commands.import_plugins", plugins.import_plugins_or_wait)
+patch("allennlp.common.Registrable.resolve_class_name", stored_config.resolve_class_name)
 patch("allennlp.common.Params.pop_choice", plugins.pop_choice)
 patch("allennlp.common.Registrable.resolve_class_name", plugins.resolve_class_name)
 patch("allennlp.common.plugins.import_module_and_submodules", _import_without_downloads)

@@ -12,8 +12,7 @@ from allennlp.training import Checkpointer
 from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_t5heads.checkpoints.weight_files import first_not_finite
-from allennlp_t5heads.compat.saving import save_tensors
-from allennlp_t5heads.compat.serialization import load_tensors
+from allennlp_t5heads.compat.serialization import load_tensors, save_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import new_file
 from allennlp_t5heads.training.run_folder import (

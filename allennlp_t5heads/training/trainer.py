@@ -10,7 +10,7 @@ from allennlp.common.file_utils import hardlink_or_copy
 from allennlp.nn.parallel import DdpWrappedModel, TorchDdpAccelerator
 from allennlp.training import GradientDescentTrainer, Trainer
 
-from allennlp_t5heads.compat.saving import save_tensors
+from allennlp_t5heads.compat.serialization import save_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import new_file
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder

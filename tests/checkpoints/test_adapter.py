@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from allennlp_t5heads import T5HeadsPredictor
 from allennlp_t5heads.checkpoints import read_checkpoint
+from allennlp_t5heads.checkpoints.adapter import BASE_KEY
 from allennlp_t5heads.errors import InputError
 from support.checkpoint_edits import assert_same_logits, copy_checkpoint
 from support.checkpoints import reference_model
@@ -66,15 +67,25 @@ def test_logits_are_those_of_peft(make_checkpoint, tmp_path, family, settings):
     assert_same_logits(T5HeadsPredictor.load(tmp_path).model.t5, reference)
 
 
-def test_base_weights_beside_the_adapter_are_its_base(tiny_checkpoint, tmp_path):
-    base = copy_checkpoint(tiny_checkpoint, tmp_path / "base")
+def test_weights_beside_an_adapter_are_its_base_only_if_it_says_so(
+    tiny_checkpoint, run_allennlp, tmp_path
+):
+    base, both = copy_checkpoint(tiny_checkpoint, tmp_path / "base"), tmp_path / "both"
     reference = peft_folder(base, tmp_path / "adapter")
-    shutil.copytree(base, tmp_path / "both")
-    shutil.copytree(tmp_path / "adapter", tmp_path / "both", dirs_exist_ok=True)
+    run_allennlp("t5heads", "export", tmp_path / "adapter", both)
+    shutil.copytree(tmp_path / "adapter", both, dirs_exist_ok=True)
+    run_allennlp("t5heads", "export", both, tmp_path / "once")
+    assert_same_logits(read_checkpoint(tmp_path / "once").build(), reference)
+    theirs = pytest.importorskip("peft").AutoPeftModelForSeq2SeqLM.from_pretrained(str(both))
+    assert_same_logits(read_checkpoint(both).build(), theirs.eval())
+
+    shutil.copytree(base, both, dirs_exist_ok=True)
     shutil.rmtree(base)
-    assert_same_logits(read_checkpoint(tmp_path / "both").build(), reference)
-    with pytest.raises(InputError, match="base_model_name_or_path.*base' does not exist"):
-        read_checkpoint(tmp_path / "adapter")
+    message = run_allennlp("t5heads", "inspect", both).stderr
+    assert 'make that "." if model.safetensors is the base' in message and "not exist" in message
+    settings = json.loads((both / "adapter_config.json").read_text())
+    (both / "adapter_config.json").write_text(json.dumps({**settings, BASE_KEY: "."}))
+    assert_same_logits(read_checkpoint(both).build(), reference)
 
 
 def written_by_hand(base, folder, inputs=32, **settings):

@@ -170,7 +170,7 @@ def test_heads_that_differ_by_layer_from_a_config(tiny_config, run_allennlp, tmp
     module = open_model(archive).model.t5
     assert module.encoder.blocks[0].self_attention.query.weight.shape == (8, 32)
     with unpacked(archive) as folder:
-        assert json.loads((folder / MANIFEST).read_text())["format_version"] == 2
+        assert json.loads((folder / MANIFEST).read_text())["format_version"] == 3
     report = " ".join(run_allennlp("t5heads", "inspect", archive).stdout.split())
     assert "encoder 0 keeps heads 2 encoder 1" in report and "cross 0 keeps heads 0, 2" in report
 
@@ -189,14 +189,14 @@ def spoil_a_weight(folder):
 
 
 def set_newer_format(folder):
-    (folder / MANIFEST).write_text(json.dumps({"format_version": 3, "layout": "unknown"}))
+    (folder / MANIFEST).write_text(json.dumps({"format_version": 4, "layout": "unknown"}))
 
 
 @pytest.mark.parametrize("load", [assemble, open_model])
 @pytest.mark.parametrize(
     "edit, message",
     [
-        (set_newer_format, "archive format 3.*up to 2. Upgrade"),
+        (set_newer_format, "archive format 4.*up to 3. Upgrade"),
         (spoil_a_weight, "model.tar.gz: lm_head.weight holds NaN"),
         (lambda folder: (folder / MANIFEST).write_text("{}"), "damaged"),
         (lambda folder: (folder / MANIFEST).unlink(), "t5heads.json is missing"),

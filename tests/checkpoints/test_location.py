@@ -64,7 +64,7 @@ def hub(make_checkpoint, tiny_checkpoint, tmp_path, monkeypatch):
 def test_only_what_is_needed_is_downloaded(hub):
     with open_source(NAME) as source:
         inspect_source(source)
-    assert hub.downloads == ["config.json"]
+    assert hub.downloads == ["config.json", "generation_config.json"]
     assemble(NAME, load_weights=False)
     assert "model.safetensors" not in hub.downloads
     assemble(NAME)

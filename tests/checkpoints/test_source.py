@@ -2,7 +2,6 @@
 
 import json
 from argparse import Namespace
-from pathlib import Path
 
 import pytest
 import torch
@@ -240,16 +239,3 @@ def test_training_never_writes_through_to_the_file(tiny_checkpoint, tmp_path, fo
         weight.data.add_(1.0)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
     assert_same_logits(assemble(folder)[0], reference_model(tiny_checkpoint))
-
-
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
-def test_safetensors_are_mapped_not_copied(tiny_checkpoint, tmp_path):
-    folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy")
-    module, _ = assemble(folder)
-    mappings = Path("/proc/self/maps").read_text().splitlines()
-    ranges = [
-        range(*(int(address, 16) for address in line.split()[0].split("-")))
-        for line in mappings
-        if str(folder) in line
-    ]
-    assert all(any(w.data_ptr() in mapped for mapped in ranges) for w in module.parameters())

@@ -119,7 +119,7 @@ def test_an_export_with_other_logits_never_appears(tiny_checkpoint, tmp_path):
 def test_search_keys_that_an_export_lacks_are_named(tiny_checkpoint, tmp_path, caplog):
     config = {"model": {"beam_search": {"beam_size": 2, "banned": ["Haus"], "extra_steps": 5}}}
     write_folder(read_checkpoint(tiny_checkpoint).replace(config=config), tmp_path / "export")
-    assert "leaves out beam_search's banned, extra_steps." in caplog.text
+    assert "searches without beam_search's banned, extra_steps." in caplog.text
 
 
 def test_transformers_searches_as_the_archive_does(tiny_archive, tiny_checkpoint, tmp_path):

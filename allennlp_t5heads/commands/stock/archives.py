@@ -1,4 +1,4 @@
-"""Has AllenNLP write and open our archives as we do, also in `Predictor.from_path`."""
+"""Has AllenNLP write our archives and open any as we do, also in `Predictor.from_path`."""
 
 import os
 from typing import Any, Callable
@@ -17,5 +17,6 @@ def archive_model(stock: Callable, serialization_dir: PathLike, **kwargs: Any) -
 
 
 def load_archive(stock: Callable, archive_file: PathLike, *args: Any, **kwargs: Any) -> Archive:
-    is_ours = os.path.isfile(archive_file) and is_our_model(str(archive_file))
-    return (open_model if is_ours else stock)(archive_file, *args, **kwargs)
+    if os.path.exists(os.path.expanduser(archive_file)) or "://" in str(archive_file):
+        return open_model(archive_file, *args, **{**kwargs, "any_model": True})
+    return stock(archive_file, *args, **kwargs)

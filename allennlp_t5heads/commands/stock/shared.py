@@ -11,12 +11,12 @@ from allennlp.common.checks import check_for_gpu
 from allennlp.models.archival import Archive
 
 from allennlp_t5heads import checkpoints
-from allennlp_t5heads.checkpoints.checkpoint import READERS
 from allennlp_t5heads.commands import plugins, terminal
 from allennlp_t5heads.commands.ownership import is_our_model
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, Reads, new_file
+from allennlp_t5heads.task import READERS
 
 
 def open_model(args: argparse.Namespace) -> Archive:
@@ -30,13 +30,15 @@ def open_model(args: argparse.Namespace) -> Archive:
         terminal.make_readable()
     else:
         plugins.import_waiting_plugins()
-    return checkpoints.open_model(name, args.cuda_device, args.overrides, args.weights_file)
+    return checkpoints.open_model(
+        name, args.cuda_device, args.overrides, args.weights_file, any_model=True
+    )
 
 
 def files_read(args: argparse.Namespace, archive: Archive, data_paths: List[Any]) -> List[str]:
     readers = [archive.config.params.get(key) for key in READERS]
     data = [file for path in data_paths for keys in readers for file in files_of(path, keys)]
-    return [args.archive_file, args.weights_file, *data]
+    return [*checkpoints.inputs_of(args.archive_file), args.weights_file, *data]
 
 
 def output_file(path: PathLike, reads: Reads, **options: bool) -> ContextManager[Path]:

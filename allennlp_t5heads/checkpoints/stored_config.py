@@ -1,0 +1,128 @@
+"""A model's config is data that anyone may have written: what it may build, and what it keeps."""
+
+import argparse
+import copy
+import json
+import os
+import re
+import sys
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Optional, Tuple
+
+from allennlp.common import Registrable
+from allennlp.data import DatasetReader, TokenIndexer, Tokenizer
+from allennlp.models import Model
+
+from allennlp_t5heads.checkpoints.location import without_fetching
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.task import READERS
+
+# AllenNLP's parts of these kinds open files and addresses, so a T5 gets only those that it can use.
+_OPENING_KINDS = (Model, DatasetReader, Tokenizer, TokenIndexer)
+_PARTS_OF_A_T5 = """t5 seq2seq cnn_dm interleaving sharded multitask multitask_shim single_id
+    pretrained_transformer pretrained_transformer_mismatched whitespace just_spaces""".split()
+_RUNS_CODE = re.compile(r"\.trust_remote_code$")
+_NAMES_A_PLACE = re.compile(
+    r"^model\.vocab$|\.(_pretrained|serialization_dir|saved_weights|trust_remote_code)$"
+    r"|\.tokenizer_kwargs\..*(file|dir|path|folder|proxies)$"
+)
+# No other key is touched, since a user's own part may need its file again.
+_LOCAL_PATH = re.compile(
+    r"^model\.(model_name|weights_path)$|^\w*dataset_reader\..*model_name$"
+    r"|^(?!model\.|\w*dataset_reader\.).*(path|file|dir|model_name|transformers|include_in)"
+)
+
+
+class _Guard(NamedTuple):
+    origin: str
+    given: str  # what the user wrote, as JSON
+    is_t5: bool
+
+
+_guards: ContextVar[Tuple[_Guard, ...]] = ContextVar("guards", default=())
+
+
+@contextmanager
+def only_registered_parts(origin: str, given: Any = None, is_t5: bool = False) -> Iterator[None]:
+    """While this lasts, types come from the model `origin`, but for the user's own in `given`."""
+    token = _guards.set((*_guards.get(), _Guard(origin, json.dumps(given, default=str), is_t5)))
+    try:
+        yield
+    finally:
+        _guards.reset(token)
+
+
+def resolve_class_name(stock: Callable, cls: type, name: str) -> Tuple[type, Optional[str]]:
+    """Every `type` passes here, also one that is written as a bare text in place of its block."""
+    guards = [guard for guard in _guards.get() if json.dumps(name) not in guard.given]
+    is_dotted = "." in name and name not in Registrable._registry[cls]
+    if guards and is_dotted and not _is_included(name):
+        raise InputError(
+            f"{guards[0].origin} names the class {name}, but a model may only name registered "
+            f"parts. If you trust it, add --include-package {name.partition('.')[0]}; in Python, "
+            "register the class under that name."
+        )
+    found, constructor = stock(cls, name)
+    if guards and is_dotted and not (isinstance(found, type) and issubclass(found, cls)):
+        raise InputError(f"{guards[0].origin} names {name}, which is not a {cls.__name__}.")
+    package = found.__module__.partition(".")[0]
+    if any(guard.is_t5 for guard in guards) and issubclass(cls, _OPENING_KINDS):
+        is_needed = name in _PARTS_OF_A_T5 or _is_included(f"{package}.")
+        if package in ("allennlp", "allennlp_models") and not is_needed:
+            raise InputError(
+                f"{guards[0].origin} names the {cls.__name__} {name!r}, which is no part of a T5 "
+                f"and may open other files. If you trust it, add --include-package {package}."
+            )
+    return found, constructor
+
+
+def _is_included(name: str) -> bool:
+    """Read from the command line, which a training process inherits."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--include-package", action="append", nargs="?", default=[])
+    packages = parser.parse_known_args(sys.argv[1:])[0].include_package
+    return name.startswith(tuple(f"{package}." for package in packages))
+
+
+def checked(config: Mapping[str, Any], origin: str, is_t5: bool) -> Dict[str, Any]:
+    """A copy, unless a key of its model or its readers would open, write or run something."""
+    config = copy.deepcopy(dict(config))
+    for block, key, name in _entries({key: config.get(key) for key in ("model", *READERS)}):
+        if block[key] and (_NAMES_A_PLACE if is_t5 else _RUNS_CODE).search(name):
+            raise InputError(
+                f"{origin} sets {name} in its config.json, which could open other files or run "
+                "code. Remove that key."
+            )
+    return config
+
+
+def point_readers_at(config: Dict[str, Any], origin: str, bundle: Optional[Path]) -> None:
+    """Have a T5's readers take the tokenizer in its `bundle`, and look up no other name."""
+    for block, key, name in _entries({key: config.get(key) for key in READERS}):
+        if key == "model_name" and isinstance(block[key], str) and ".target_labels." not in name:
+            is_stock = str(block.get("type")).startswith("pretrained_transformer")
+            block[key] = (
+                str(bundle if is_stock else origin) if bundle else without_fetching(block[key])
+            )
+            if is_stock:  # or transformers would offer to run the code that a tokenizer names
+                options = block.get("tokenizer_kwargs") or {}
+                block["tokenizer_kwargs"] = {**options, "trust_remote_code": False}
+
+
+def without_local_paths(config: Mapping[str, Any]) -> Dict[str, Any]:
+    """A copy in which only the last part is left of each absolute path."""
+    config = copy.deepcopy(dict(config))
+    for block, key, name in _entries(config):
+        if isinstance(block[key], str) and os.path.isabs(block[key]) and _LOCAL_PATH.search(name):
+            block[key] = f"./{Path(block[key]).name}"
+    return config
+
+
+def _entries(block: Any, prefix: str = "") -> Iterator[Tuple[Any, Any, str]]:
+    """Each key at any depth, with the block or list that holds it, and its dotted name."""
+    if isinstance(block, (dict, list)):
+        for key in list(block) if isinstance(block, dict) else range(len(block)):
+            yield block, key, f"{prefix}{key}"
+            yield from _entries(block[key], f"{prefix}{key}.")
