@@ -12,8 +12,8 @@ from allennlp_t5heads.checkpoints import open_source
 from allennlp_t5heads.checkpoints.adapter import BASE_KEY, fingerprint, require_same_base
 from allennlp_t5heads.checkpoints.bundle import MANIFEST, has_bundle, read_manifest, write_bundle
 from allennlp_t5heads.checkpoints.checkpoint import weights_of
+from allennlp_t5heads.checkpoints.loading import load_module
 from allennlp_t5heads.checkpoints.location import Location, portable_name
-from allennlp_t5heads.checkpoints.overrides import load_module
 from allennlp_t5heads.checkpoints.source import Source
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.checkpoints import open_source
-from allennlp_t5heads.checkpoints.checkpoint import build_module
-from allennlp_t5heads.checkpoints.overrides import override, without_precomputation
+from allennlp_t5heads.checkpoints.loading import load_module
 from allennlp_t5heads.decoding import runners
 from allennlp_t5heads.decoding.jobs import Request
 from allennlp_t5heads.decoding.scheduler import Scheduler
@@ -86,12 +85,7 @@ class T5HeadsModule(EncoderDecoder, T5):
         fields = [field.name for field in dataclasses.fields(Geometry)]
         changes = {key: kwargs.pop(key) for key in fields if key in kwargs}
         with open_source(model_name, with_weights=load_weights) as source:
-            if not load_weights:
-                geometry = without_precomputation(source.geometry).replace(**changes)
-                return cls.from_geometry(geometry, **kwargs)
-            stored = source.read_weights(weights_path, overridden=changes)
-        geometry = override(stored.geometry, changes, source.name)
-        return build_module(cls, geometry, stored.weights, source.name, **kwargs)
+            return load_module(cls, source, changes, load_weights, weights_path, **kwargs)
 
     def wrap_blocks(self, *wrappers: Any) -> None:
         """Apply gradient checkpointing or sharding to each block. `None` is skipped."""

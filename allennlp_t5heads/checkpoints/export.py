@@ -9,8 +9,8 @@ import torch
 from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG
 from allennlp_t5heads.checkpoints.bundle import write_json
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint, build_module
+from allennlp_t5heads.checkpoints.loading import ATTENTION_KEYS
 from allennlp_t5heads.checkpoints.location import Location
-from allennlp_t5heads.checkpoints.overrides import ATTENTION_KEYS
 from allennlp_t5heads.checkpoints.source import GENERATION_FILE, PublishedSource
 from allennlp_t5heads.checkpoints.transformers_format import CONFIG_KEYS
 from allennlp_t5heads.checkpoints.usage import generation_config, write_usage

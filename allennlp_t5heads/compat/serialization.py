@@ -1,21 +1,15 @@
 """torch's files on any release: read with no code run, and written with a full disk as an error."""
 
-import ctypes
 import inspect
 import os
 import pickle
 import types
 from functools import partial
-from mmap import PAGESIZE
 from pathlib import Path
-from typing import Any, BinaryIO, Dict, Optional, Tuple, Union
+from typing import Any, BinaryIO, Dict, Optional, Union
 
-import numpy
 import torch
 
-_MADV_DONTNEED = 4
-# The top bits of a /proc/self/pagemap entry: the page is present, is swapped, is a file's.
-_ABSENT, _FROM_FILE = 0b000, 0b101
 _TENSOR_BUILDERS = {
     ("collections", "OrderedDict"),
     ("torch", "Size"),
@@ -80,32 +74,3 @@ def save_tensors(state: Any, path: Path) -> None:
             raise guarded.error
         file.flush()
         os.fsync(file.fileno())
-
-
-def is_as_in_file(tensor: torch.Tensor) -> bool:
-    """Whether Linux says that nothing has written to the tensor's pages. It reads none of them."""
-    is_private = tensor.device.type == "cpu" and tensor.is_contiguous() and not tensor.is_shared()
-    if not (is_private and tensor.numel() and os.access("/proc/self/pagemap", os.R_OK)):
-        return False
-    first, last = (address // PAGESIZE for address in _addresses(tensor))
-    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-        entries = os.pread(pagemap.fileno(), 8 * (last + 1 - first), 8 * first)
-    states = numpy.frombuffer(entries, numpy.uint64) >> numpy.uint64(61)
-    return len(states) > 0 and bool(((states == _ABSENT) | (states == _FROM_FILE)).all())
-
-
-def release_file_pages(tensor: torch.Tensor) -> None:
-    """Take a tensor that is mapped from a file out of memory until it is next read.
-
-    Its values stay. Any other tensor, or one that has been written to, is left as it is.
-    """
-    if is_as_in_file(tensor):
-        first, last = _addresses(tensor)
-        start, stop = first + -first % PAGESIZE, (last + 1) // PAGESIZE * PAGESIZE
-        if start < stop:
-            size = ctypes.c_size_t(stop - start)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, _MADV_DONTNEED)
-
-
-def _addresses(tensor: torch.Tensor) -> Tuple[int, int]:
-    return tensor.data_ptr(), tensor.data_ptr() + tensor.numel() * tensor.element_size() - 1

@@ -1,11 +1,8 @@
 import argparse
 import pickle
-import re
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from allennlp_t5heads.compat.serialization import load_tensors
 
