@@ -1,15 +1,20 @@
-"""Line charts of head diversity and exposure bias."""
+"""Charts of heads' diversity and importance, and of exposure bias."""
 
 import math
+from typing import Mapping, Tuple
 
+import numpy
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from allennlp_t5heads.analysis.diversity import Diversity
 from allennlp_t5heads.analysis.exposure import Exposure
+from allennlp_t5heads.geometry import SITES, Geometry
 
 # Positions that fewer targets reach than this share are too noisy to draw.
 _LEAST_SHARE = 0.05
+_COLOUR_RANGE = 1e5  # from the most important head down
 
 
 def diversity_figure(diversity: Diversity) -> Figure:
@@ -44,6 +49,28 @@ def exposure_figure(exposure: Exposure) -> Figure:
     nll.set_title(f"negative log-likelihood (gap {exposure.overall.nll_gap:.2f})")
     nll.legend(frameon=False)
     return _tidy(figure)
+
+
+def importance_figure(
+    importances: Mapping[Tuple[str, int, int], float], geometry: Geometry
+) -> Figure:
+    """A grid of layers and heads for each site, on one logarithmic scale."""
+    highest = max(importances.values()) or 1.0
+    lowest = min(max(min(importances.values()), highest / _COLOUR_RANGE), highest / 10)
+    figure = Figure(figsize=(10, 3.4), constrained_layout=True)
+    panels = figure.subplots(1, len(SITES))
+    for axes, site in zip(panels, SITES):
+        grid = numpy.full((geometry.num_layers(site), geometry.num_attention_heads), numpy.nan)
+        for head in filter(lambda head: head[0] == site, importances):
+            grid[head[1:]] = max(importances[head], lowest)
+        image = axes.imshow(grid, norm=LogNorm(lowest, highest), aspect="auto")
+        axes.set(title=site, xlabel="head")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    panels[0].set_ylabel("layer")
+    label = "importance (white: pruned)" if geometry.kept_heads else "importance"
+    figure.colorbar(image, ax=panels, label=label)
+    return figure
 
 
 def _tidy(figure: Figure) -> Figure:

@@ -5,7 +5,7 @@ Shapes name B sentences, H heads, the model's width D, and a head's key size dk 
 """
 
 from contextlib import nullcontext
-from typing import List, Optional, Tuple
+from typing import Any, List, Optional, Tuple
 
 import torch
 import torch.nn.functional as F
@@ -130,7 +130,10 @@ class HeadAttention(AttentionModule, Registrable):
     ) -> Tuple[Tensor, Optional[Tensor]]:
         """Map real tokens [tokens, D] to [tokens, D]. Also return what the probe returned."""
         # Shapes: [tokens, H, size]
-        new_queries, new_keys, new_values = self._project(hidden, site, source, position_vectors)
+        projected = self._project(hidden, site, source, position_vectors)
+        new_queries, new_keys, new_values = projected
+        if self.gated and new_values is not None:
+            new_values = self.value_norm(F.gelu(new_values.flatten(1))).view_as(new_values)
         # Shapes: [B, H, queries or keys, size]
         queries = None if new_queries is None else site.queries.pad(new_queries).transpose(1, 2)
         keys = self._with_stored("key", new_keys, site)
@@ -138,31 +141,31 @@ class HeadAttention(AttentionModule, Registrable):
         assert values is not None
         bias = self.own_heads_of(bias)
 
-        def compute_weights() -> Tensor:
-            return self.weights(queries, keys, site.span, bias)  # type: ignore[arg-type]
+        def weigh(these: Any = queries) -> Tensor:
+            if these is queries and weights is not None:
+                return weights
+            return self.weights(these, keys, site.span, bias)  # type: ignore[arg-type]
 
-        weights = mixed = None
+        weights: Optional[Tensor] = None
+        mixed = None
         with without_autocast(hidden.device) if on_cpu(hidden) else nullcontext():
             if site.head_mask is None:
                 mixed = self.fused_mix(queries, keys, values, site.span, bias)  # type: ignore[arg-type]
             if mixed is None:
-                weights = compute_weights()
+                weights = weigh()
                 used = dropout(weights, self.dropout, self.training and self.drops_weights)
                 mixed = (used if site.head_mask is None else used * site.head_mask) @ values
         outputs = site.queries.pack(mixed.transpose(1, 2))  # Shape: [tokens, H, dv]
         outputs = dropout(outputs, self.dropout, self.training and not self.drops_weights)
 
-        probed = None
-        if site.probe is not None:
-            assert new_values is not None
-            get_weights = compute_weights if weights is None else lambda: weights
-            record = HeadRecord(
-                site, self.layer_index, self.heads, self.softmax, new_values, outputs, get_weights
-            )
-            probed = site.probe(record)
         joined = outputs.flatten(1)  # Shape: [tokens, H · dv]
         if self.gated:
             joined = joined * F.gelu(self.gate(hidden))
+        probed = None
+        if site.probe is not None:
+            assert new_values is not None
+            about = site.name, self.layer_index, self.heads, self.softmax, site.queries, site.keys
+            probed = site.probe(HeadRecord(*about, projected, new_values, outputs, joined, weigh))
         return self.output(joined), probed
 
     def own_heads_of(self, bias: Optional[Tensor]) -> Optional[Tensor]:
@@ -188,8 +191,6 @@ class HeadAttention(AttentionModule, Registrable):
             if self.key_input is not None:
                 keys = project(self.key, attended if self.key_input == "tokens" else positions)
             values = project(self.value, attended)
-            if self.gated:
-                values = self.value_norm(F.gelu(values))
         by_head = (self.num_attention_heads, -1)
         return tuple(x if x is None else x.unflatten(1, by_head) for x in (queries, keys, values))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Callable, List, Optional
+from typing import Any, Callable, List, Optional, Tuple
 
 from torch import Tensor
 
@@ -11,32 +11,26 @@ from allennlp_t5heads.attention.span import Span
 from allennlp_t5heads.layers.layout import Layout
 
 
+@dataclass
 class HeadRecord:
-    """What one attention's heads did, as a probe sees it."""
+    """What one attention's heads did. A probe, which gets these, is the one way to watch them."""
 
-    def __init__(
-        self,
-        site: "Site",
-        layer: int,
-        heads: List[int],
-        softmax: bool,
-        values: Tensor,
-        outputs: Tensor,
-        weights: Callable[[], Tensor],
-    ) -> None:
-        self.site = site.name  # "encoder", "decoder" or "cross"
-        self.layer = layer
-        self.heads = heads  # their numbers before any pruning
-        self.softmax = softmax
-        self.queries = site.queries
-        self.values = values  # [key tokens, H, dv]
-        self.outputs = outputs  # [query tokens, H, dv], before any gate
-        self._weights = weights
+    site: str  # "encoder", "decoder" or "cross"
+    layer: int
+    heads: List[int]  # their numbers before any pruning
+    softmax: bool
+    queries: Layout
+    keys: Layout
+    projected: Tuple[Any, ...]  # queries, keys and values [tokens, H, size]; None where it has none
+    values: Tensor  # [key tokens, H, dv], after a gated attention's norm
+    outputs: Tensor  # [query tokens, H, dv], before any gate
+    joined: Tensor  # [query tokens, H · dv], which the output projection is about to read
+    weigh: Callable[..., Tensor]  # gives `weights`, or those of other queries [B, H, queries, dk]
 
     @cached_property
     def weights(self) -> Tensor:
         """[B, H, queries, keys], before dropout."""
-        return self._weights()
+        return self.weigh()
 
 
 Probe = Callable[[HeadRecord], Optional[Tensor]]

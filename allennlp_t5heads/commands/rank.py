@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from allennlp_t5heads.surgery.plot import importance_figure  # matplotlib is slow to import
+    from allennlp_t5heads.analysis.plots import importance_figure  # matplotlib is slow to import
 
     checkpoint = surgery_options.read_model(args)
     with ExitStack() as stack:

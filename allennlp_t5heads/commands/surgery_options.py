@@ -10,8 +10,7 @@ from allennlp_t5heads.commands import options
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.files import new_file
 from allennlp_t5heads.surgery.examples import BATCH_SIZE, MAX_PAIRS, Examples, reader_keys_of
-from allennlp_t5heads.surgery.heads import all_heads
-from allennlp_t5heads.surgery.sizes import sizes_of
+from allennlp_t5heads.surgery.heads import all_heads, sizes_of
 
 DATA_HELP = "pairs, or sources alone, in which case the model's own outputs are the targets"
 

@@ -2,8 +2,7 @@
 
 from allennlp_t5heads.surgery.examples import Examples
 from allennlp_t5heads.surgery.heads import Head
-from allennlp_t5heads.surgery.pruning import prune_heads
-from allennlp_t5heads.surgery.ranking import rank_heads
+from allennlp_t5heads.surgery.pruning import prune_heads, rank_heads
 from allennlp_t5heads.surgery.resizing import resize_heads
 
 __all__ = ["Examples", "Head", "prune_heads", "rank_heads", "resize_heads"]

@@ -36,7 +36,6 @@ from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import Tokens, by_length
-from allennlp_t5heads.layers.layout import Layout
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.training.loss import cross_entropy
@@ -62,17 +61,11 @@ class Batch(NamedTuple):
         inputs = module.shift_right(self.target.ids)
         return module.decode(inputs, self.target.mask, encoded, probe=probe)
 
-    def loss(self, module: EncoderDecoder) -> Tensor:
+    def loss(self, module: EncoderDecoder, probe: Optional[Probe] = None) -> Tensor:
         """The negative log-probability of the targets, summed."""
-        decoded = self.decode(module)
+        decoded = self.decode(module, probe)
         labels = decoded.layout.pack(self.target.ids)
         return cross_entropy(module.scale_output(decoded.hidden), module.lm_head, labels)[0]
-
-    def query_layout(self, site: str) -> Layout:
-        return Layout(self.source.mask if site == "encoder" else self.target.mask)
-
-    def key_layout(self, site: str) -> Layout:
-        return Layout(self.target.mask if site == "decoder" else self.source.mask)
 
 
 class Examples:
@@ -150,7 +143,7 @@ class Examples:
         return math.exp(min(loss / sum(len(target) for _, target in self.pairs), 700))
 
     def load(self, checkpoint: Checkpoint) -> EncoderDecoder:
-        """A frozen module to run these pairs through. It is the caller's own, to put hooks on."""
+        """A frozen module to run these pairs through."""
         if checkpoint.tokenizer.fingerprint != self._fingerprint:
             raise InputError(
                 f"The examples were made with another tokenizer than that of {checkpoint.name}. "

@@ -1,4 +1,4 @@
-"""Finding a model's attentions and heads, and putting new tensors in their place."""
+"""Finding and counting a model's attentions and heads, and putting new tensors in their place."""
 
 from typing import Dict, List, Mapping, NamedTuple, Tuple
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from allennlp_t5heads.attention.base import HeadAttention
 from allennlp_t5heads.checkpoints import Checkpoint
+from allennlp_t5heads.checkpoints.inspection import count_parameters
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
@@ -14,6 +15,7 @@ from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 Place = Tuple[str, int]  # an attention's site and layer
 Tensors = Dict[str, Tensor]  # one attention's, under names such as "query.weight"
 
+_FLOAT32_BYTES = 4
 _PATHS = {
     "encoder": "encoder.blocks.{}.layer.0.self_attention",
     "decoder": "decoder.blocks.{}.layer.0.self_attention",
@@ -86,3 +88,22 @@ def unsupported(geometry: Geometry, site: str, operation: str, reason: str) -> I
     return InputError(
         f"The {site}'s {attention_type(geometry, site)} attention cannot be {operation}: {reason}"
     )
+
+
+def sizes_of(checkpoint: Checkpoint) -> Dict[str, int]:
+    """What surgery saves. The cache is in float32, for one source token and one output token."""
+    geometry, parameters = checkpoint.geometry, count_parameters(checkpoint.weights)
+    cached = sum(
+        getattr(attention, part).out_features
+        for (site, _), attention in blank_attentions(geometry).items()
+        for part in ("key", "value")
+        if site != "encoder" and hasattr(attention, part)
+    )
+    return {
+        "num_heads": len(all_heads(geometry)),
+        "head_size": geometry.attention_head_size,
+        "value_size": geometry.value_size,
+        "attention_parameters": parameters["attention"],
+        "parameters": parameters["total"],
+        "cache_bytes": cached * _FLOAT32_BYTES,
+    }

@@ -6,12 +6,11 @@ divergence between the two sets of weights. Each attention is fitted alone, to i
 """
 
 from itertools import islice
-from typing import Any, Dict
+from typing import Dict
 
 import torch
 from torch import Tensor
 
-from allennlp_t5heads.attention.base import HeadAttention
 from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.surgery.examples import Examples, progress
@@ -30,10 +29,7 @@ def match_weights(
     """Query and key maps [2, H, size, dk], from the first rows of `starts` [2, H, dk, dk]."""
     module = examples.load(checkpoint)
     attentions = attentions_of(module)
-    fits = {
-        place: _Fit(attentions[place], start.to(examples.device), size)
-        for place, start in starts.items()
-    }
+    fits = {place: _Fit(start.to(examples.device), size) for place, start in starts.items()}
     fitted = {place: fit for place, fit in fits.items() if attentions[place].softmax}
 
     def probe(record: HeadRecord) -> None:
@@ -52,19 +48,12 @@ def match_weights(
 class _Fit:
     """One attention's maps, as mixtures of the rows that they start from."""
 
-    def __init__(self, attention: HeadAttention, start: Tensor, size: int) -> None:
+    def __init__(self, start: Tensor, size: int) -> None:
         self.start = start
         first_rows = torch.eye(size, start.size(2), device=start.device)
         self.mixtures = first_rows.repeat(*start.shape[:2], 1, 1).requires_grad_()
         self.squared_gradients = torch.zeros_like(self.mixtures)
         self.divergences, self.tokens = start.new_zeros(start.size(1)), 0
-        # A record has the weights, but not what they were computed from.
-        self.compute_weights = attention.weights
-        attention.weights = self._note_arguments  # type: ignore[method-assign,assignment]
-
-    def _note_arguments(self, *arguments: Any) -> Tensor:
-        self.arguments = arguments
-        return self.compute_weights(*arguments)
 
     def maps(self) -> Tensor:
         return self.mixtures @ self.start
@@ -72,11 +61,11 @@ class _Fit:
     def compare(self, record: HeadRecord) -> None:
         """Add the gradient of the divergence on one batch."""
         wanted = record.weights  # Shape: [B, H, queries, keys]
-        queries, *others = self.arguments
+        queries = record.queries.pad(record.projected[0]).transpose(1, 2)
         with torch.enable_grad():
             query_maps, key_maps = self.maps()
             # Both maps act on the queries, which serves keys from a table as well.
-            weights = self.compute_weights(queries @ (query_maps.mT @ key_maps), *others)
+            weights = record.weigh(queries @ (query_maps.mT @ key_maps))
             log_ratios = wanted.clamp(min=_LEAST_WEIGHT).log() - (weights + _LEAST_WEIGHT).log()
             # Shape: [tokens, H]
             divergences = record.queries.pack((wanted * log_ratios).sum(3).transpose(1, 2))

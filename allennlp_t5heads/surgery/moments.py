@@ -1,16 +1,16 @@
-"""What surgery measures on a model's activations. Only sums are kept, never the activations."""
+"""Sums over a model's activations, which are never kept, and least squares on those sums."""
 
 from collections import defaultdict
-from typing import Any, Dict, Iterator, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Tuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.layout import Layout
-from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.surgery.examples import Examples
 from allennlp_t5heads.surgery.heads import Place, attentions_of
 
@@ -23,6 +23,9 @@ from allennlp_t5heads.surgery.heads import Place, attentions_of
 Moments = Dict[str, Tensor]
 
 _LEAST_TOKENS = 4  # for each of a head's dimensions
+_RIDGES = torch.logspace(-5, 2, 15, dtype=torch.float64).unsqueeze(1)
+# Tokens of one sentence resemble each other, so each counts as half an independent one.
+_TOKENS_PER_SAMPLE = 2
 
 
 @torch.no_grad()
@@ -31,27 +34,25 @@ def measure_moments(
 ) -> Dict[Place, Moments]:
     _require_enough(checkpoint, examples)
     module = examples.load(checkpoint)
-    outputs, values = _record_inputs(module, "output"), _record_inputs(module, "value_norm")
-    queries, keys = (_record_outputs(module, p) if with_energies else {} for p in ("query", "key"))
     attentions = attentions_of(module)
     sums: Dict[Place, Dict[str, Any]] = {place: defaultdict(float) for place in attentions}
+
+    def add(record: HeadRecord) -> None:
+        total, (queries, keys, values) = sums[record.site, record.layer], record.projected
+        total["tokens"] += torch.tensor(len(record.joined))
+        total["outputs"] += record.joined.t() @ record.joined
+        if with_energies and queries is not None:
+            total["queries"] += products_by_head(queries.flatten(1), len(record.heads))
+        if with_energies and keys is not None:
+            # A softmax cannot see what all the keys of a sentence have in common.
+            rows = _centred(keys.flatten(1), record.keys) if record.softmax else keys.flatten(1)
+            total["keys"] += products_by_head(rows, len(record.heads))
+        if attentions[record.site, record.layer].gated:
+            normed = F.layer_norm(F.gelu(values), values.shape[1:])
+            total["normed values"] += torch.stack([normed, normed.square()]).mean(3).sum(1)
+
     for batch in examples.batches("Measuring"):
-        batch.decode(module)
-        for place, attention in attentions.items():
-            total, heads = sums[place], attention.num_attention_heads
-            total["tokens"] += torch.tensor(len(outputs[place]))
-            total["outputs"] += outputs[place].t() @ outputs[place]
-            if place in queries:
-                total["queries"] += products_by_head(queries[place], heads)
-            if place in keys:
-                # A softmax cannot see what all the keys of a sentence have in common.
-                layout = batch.key_layout(place[0])
-                rows = _centred(keys[place], layout) if attention.softmax else keys[place]
-                total["keys"] += products_by_head(rows, heads)
-            if place in values:
-                normed = F.layer_norm(values[place], values[place].shape[1:])
-                powers = torch.stack([normed, normed.square()]).unflatten(2, (heads, -1))
-                total["normed values"] += powers.mean(3).sum(1)
+        batch.decode(module, add)
     return {
         place: {name: finite(tensor, checkpoint) for name, tensor in total.items()}
         for place, total in sums.items()
@@ -60,18 +61,20 @@ def measure_moments(
 
 def output_gradients(
     checkpoint: Checkpoint, examples: Examples, description: str
-) -> Iterator[Tuple[Place, Layout, Tensor, Tensor]]:
-    """For each batch and attention: the heads' outputs and the summed loss's gradient at them.
-
-    Both are [tokens, H · dv].
-    """
+) -> Iterator[Tuple[HeadRecord, Tensor]]:
+    """For each batch and attention: its record, and the summed loss's gradient at `joined`."""
     module = examples.load(checkpoint)
-    outputs = _record_inputs(module, "output")
+    records: List[HeadRecord] = []
+
+    def keep(record: HeadRecord) -> None:
+        record.joined.requires_grad_()  # The weights are frozen, so a gradient starts from here.
+        records.append(record)
+
     for batch in examples.batches(description):
         with torch.enable_grad():
-            gradients = torch.autograd.grad(batch.loss(module), list(outputs.values()))
-        for (place, rows), gradient in zip(outputs.items(), gradients):
-            yield place, batch.query_layout(place[0]), rows.detach(), gradient
+            loss = batch.loss(module, keep)
+        yield from zip(records, torch.autograd.grad(loss, [each.joined for each in records]))
+        records.clear()
 
 
 def products_by_head(rows: Tensor, heads: int) -> Tensor:
@@ -107,29 +110,28 @@ def _centred(rows: Tensor, layout: Layout) -> Tensor:
     return layout.pack(padded - means)
 
 
-def _record_inputs(module: EncoderDecoder, part: str) -> Dict[Place, Tensor]:
-    """A dict that holds what each attention's `part` read in the latest pass."""
-    latest: Dict[Place, Tensor] = {}
-    places = _places_of(module, part)
+def correction(lost: Tensor, moments: Moments, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+    """What to add to the new output matrix [D, new width] to make up for `lost` [D, old width].
 
-    def keep(layer: nn.Module, inputs: Tuple[Tensor]) -> None:
-        # The weights are frozen, so a gradient has to start from here.
-        latest[places[layer]] = inputs[0].requires_grad_() if torch.is_grad_enabled() else inputs[0]
+    `lost` is the part of the old output matrix that the new one leaves out. `reduce` maps rows of
+    old head outputs to rows of new ones.
+    """
+    lost, crossed = lost.double(), reduce(moments["outputs"]).t()  # Shape: [new width, old width]
+    kept = reduce(crossed)  # Shape: [new width, new width]
+    scales = inverse_scales(kept)
+    variances, directions = torch.linalg.eigh(scales * kept * scales.t())
+    variances = variances.clamp(min=0)
+    overlaps = directions.t() @ (scales * crossed) @ lost.t()  # Shape: [new width, D]
 
-    for layer in places:
-        layer.register_forward_pre_hook(keep)
-    return latest
-
-
-def _record_outputs(module: EncoderDecoder, part: str) -> Dict[Place, Tensor]:
-    """A dict that holds what each attention's `part` returned in the latest pass."""
-    latest: Dict[Place, Tensor] = {}
-    places = _places_of(module, part)
-    for layer in places:
-        layer.register_forward_hook(lambda layer, _, rows: latest.update({places[layer]: rows}))
-    return latest
+    # Generalised cross-validation picks the ridge: the fewer the tokens, the less is changed.
+    explained = overlaps.square().sum(1) * (variances + 2 * _RIDGES) / (variances + _RIDGES) ** 2
+    errors = ((lost @ moments["outputs"] * lost).sum() - explained.sum(1)).clamp(min=0)
+    freedom = moments["tokens"] / _TOKENS_PER_SAMPLE - (variances / (variances + _RIDGES)).sum(1)
+    ridge = _RIDGES[(errors / freedom**2).masked_fill(freedom <= 0, torch.inf).argmin()]
+    return (scales * directions / (variances + ridge) @ overlaps).t().float()
 
 
-def _places_of(module: EncoderDecoder, part: str) -> Dict[nn.Module, Place]:
-    attentions = attentions_of(module).items()
-    return {getattr(one, part): place for place, one in attentions if hasattr(one, part)}
+def inverse_scales(products: Tensor) -> Tensor:
+    """What gives each feature a mean square of 1, as [width, 1]. It is 0 for a feature that is."""
+    squares = products.diagonal().unsqueeze(1)
+    return squares.rsqrt().masked_fill(squares <= 0, 0)

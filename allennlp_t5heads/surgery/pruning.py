@@ -1,4 +1,4 @@
-"""Removing heads, and choosing which."""
+"""How much each head matters, and removing those that matter least."""
 
 import math
 from collections import defaultdict
@@ -25,18 +25,39 @@ from allennlp_t5heads.surgery.heads import (
 )
 from allennlp_t5heads.surgery.moments import (
     Moments,
+    correction,
     finite,
+    inverse_scales,
     measure_moments,
     output_gradients,
     products_by_head,
 )
-from allennlp_t5heads.surgery.refitting import correction, inverse_scales
 
 Kept = Dict[Place, List[int]]
 
 _ROUND_SHARE = 1 / 16  # of the heads, removed before the gradients are measured again
 _ROUND_PAIRS = 64
 _COST_RIDGE = 0.01
+
+
+def rank_heads(checkpoint: Checkpoint, examples: Examples) -> Dict[Head, float]:
+    """Each head's importance, the most important first.
+
+    Imagine a gate of 1 on the head's output, one gate for each example. The importance is the sum
+    over the examples of the squared gradient of their loss with respect to that gate.
+    """
+    heads = heads_by_place(checkpoint.geometry)
+    sums: Dict[Place, Any] = defaultdict(float)
+    for record, gradient in output_gradients(checkpoint, examples, "Ranking"):
+        by_token = (record.joined.detach() * gradient).view_as(record.outputs).sum(2)
+        by_example = record.queries.pad(by_token).sum(1)  # Shape: [B, H]
+        sums[record.site, record.layer] += by_example.square().sum(0)
+    importances = [
+        (Head(*place, head), importance)
+        for place in heads
+        for head, importance in zip(heads[place], finite(sums[place], checkpoint).tolist())
+    ]
+    return dict(sorted(importances, key=lambda entry: -entry[1]))
 
 
 def prune_heads(
@@ -119,8 +140,8 @@ def _check_prunable(checkpoint: Checkpoint, kept: Kept) -> None:
 def _sensitivities(pruned: Checkpoint, examples: Examples, description: str) -> Dict[Place, Tensor]:
     """How the loss curves with each head's output: its gradient's products, [H, dv, dv]."""
     sums: Dict[Place, Any] = defaultdict(float)
-    for place, _, _, gradient in output_gradients(pruned, examples, description):
-        sums[place] += products_by_head(gradient, len(pruned.geometry.heads_at(*place)))
+    for record, gradient in output_gradients(pruned, examples, description):
+        sums[record.site, record.layer] += products_by_head(gradient, len(record.heads))
     return {place: finite(total, pruned) for place, total in sums.items()}
 
 

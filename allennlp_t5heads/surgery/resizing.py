@@ -25,8 +25,7 @@ from allennlp_t5heads.surgery.heads import (
     with_attentions,
 )
 from allennlp_t5heads.surgery.matching import match_weights
-from allennlp_t5heads.surgery.moments import Moments, measure_moments, products_by_head
-from allennlp_t5heads.surgery.refitting import correction
+from allennlp_t5heads.surgery.moments import Moments, correction, measure_moments, products_by_head
 
 # The tensors of each product's two factors, with the axis along which their heads lie.
 _ENERGY_FACTORS = (

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from allennlp_t5heads import Examples, prune_heads, rank_heads, read_checkpoint
+from allennlp_t5heads.analysis.plots import importance_figure
 from allennlp_t5heads.surgery.heads import attentions_of
-from allennlp_t5heads.surgery.plot import importance_figure
 from support.surgery import rows_of, silenced, variant
 from support.texts import PAIRS
 
