@@ -96,7 +96,7 @@ class T5HeadsModel(Model):
         self.search_settings = SearchSettings(beam_search, self.t5, vocab, self.generation_config)
         self.t5.beam_search = self.search_settings.allennlp_search
         self.notices = OutputNotices(frozenset() if keep_sentinels else self.tokenizer.sentinel_ids)
-        self.optimizer_steps = 0  # The trainer sets it before each batch.
+        self.optimizer_steps = 0  # Our trainer sets it; under another, it counts batches.
         self._seeds = Seeds()
         self._means = {name: RunningMean() for name in ("nll", "cross_entropy", "disagreement")}
 
@@ -182,7 +182,8 @@ class T5HeadsModel(Model):
             )
 
     def losses(self, source: Tokens, target: Tokens, counts: bool = True) -> Losses:
-        return self.objective(self.t5, source, target, counts, self.optimizer_steps)
+        steps, self.optimizer_steps = self.optimizer_steps, self.optimizer_steps + self.training
+        return self.objective(self.t5, source, target, counts, steps)
 
     def _loss(self, source: Tokens, target: Tokens, counts: bool) -> Tensor:
         losses = self.losses(source, target, counts)
