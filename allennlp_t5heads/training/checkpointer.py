@@ -15,13 +15,8 @@ from allennlp_t5heads.checkpoints.weight_files import first_not_finite
 from allennlp_t5heads.compat.serialization import load_tensors, save_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import new_file
-from allennlp_t5heads.training.run_folder import (
-    RANDOM_STATE,
-    TRAINING_STATE,
-    WEIGHTS,
-    Point,
-    RunFolder,
-)
+from allennlp_t5heads.training import run_folder
+from allennlp_t5heads.training.run_folder import TRAINING_STATE, WEIGHTS, Point, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +47,7 @@ class AtomicCheckpointer(Checkpointer):
             keep_most_recent_by_count=keep_most_recent_by_count,
         )
         self._keep_from_best = keep_from_best
-        self._random_state = RANDOM_STATE.format(rank=self._rank)
+        self._random_state = run_folder.RANDOM_STATE.format(rank=self._rank)
         self._order_at_start = self._order_after_batch = random.getstate()
 
     @property

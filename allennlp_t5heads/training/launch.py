@@ -29,7 +29,7 @@ _MAY_CHANGE = tuple(
     "include_in_archive distributed.primary_".split()
 )
 # What a kill leaves of the run's own files. Other commands may be writing in the folder too.
-_LEFTOVERS = (".partial-*.th-*", ".partial-model.tar.gz-*", "vocabulary/.partial-*")
+_LEFTOVERS = ".partial-*.th-* .partial-model.tar.gz-* .partial-curves.* vocabulary/.partial-*"
 
 
 def train_run(
@@ -93,7 +93,7 @@ def _can_go_on(run: RunFolder, config: Dict[str, Any]) -> bool:
         if last is not None and is_over and not changed and (run.folder / "model.tar.gz").exists():
             return False
         run.refuse_to_start_again()
-    for leftover in [path for pattern in _LEFTOVERS for path in run.folder.glob(pattern)]:
+    for leftover in [path for pattern in _LEFTOVERS.split() for path in run.folder.glob(pattern)]:
         shutil.rmtree(leftover)
     return True
 

@@ -9,6 +9,7 @@ from typing import Any, Dict, List, Tuple
 from allennlp.common.file_utils import hardlink_or_copy
 from allennlp.nn.parallel import DdpWrappedModel, TorchDdpAccelerator
 from allennlp.training import GradientDescentTrainer, Trainer
+from allennlp.training.callbacks import ShouldValidateCallback
 
 from allennlp_t5heads.compat.serialization import save_tensors
 from allennlp_t5heads.errors import InputError
@@ -34,6 +35,8 @@ class _NotYetWrapped(TorchDdpAccelerator):
 
 @Trainer.register("gradient_descent", constructor="from_partial_objects", exist_ok=True)
 class RunTrainer(GradientDescentTrainer):
+    """The default trainer. For a model that is not ours, it builds AllenNLP's own."""
+
     @classmethod
     @wraps(_stock_build)  # Its signature is the config's schema.
     def from_partial_objects(cls, model: Any, **keys: Any) -> Trainer:
@@ -55,13 +58,13 @@ class RunTrainer(GradientDescentTrainer):
             raise InputError(f"A setting in `trainer` is wrong: {error}") from error
         if wrapper and wrapper is not keys["ddp_accelerator"]:
             _, trainer._ddp_wrapped_model = wrapper.wrap_model(model)
-        # At the end, because a checkpoint stores the callbacks' states by position.
-        for kind in (Report, SaveOnSignal) if trainer._serialization_dir else ():
-            if not any(isinstance(callback, kind) for callback in trainer._callbacks):
-                trainer._callbacks.append(kind(trainer._serialization_dir))
         return trainer
 
     def train(self) -> Dict[str, Any]:
+        # At the end, because a checkpoint stores the callbacks' states by position.
+        for kind in (Report, SaveOnSignal) if self._serialization_dir else ():
+            if not any(isinstance(callback, kind) for callback in self._callbacks):
+                self._callbacks.append(kind(self._serialization_dir))
         metrics = super().train()
         if "epoch" not in metrics:  # A recovered run that had no epoch left knows only its best.
             return {**RunFolder(self._serialization_dir).last_metrics(), **metrics}
@@ -70,6 +73,14 @@ class RunTrainer(GradientDescentTrainer):
     def batch_outputs(self, batch: Any, for_training: bool) -> Dict[str, Any]:
         self.model.optimizer_steps = self._total_batches_completed
         return super().batch_outputs(batch, for_training)
+
+    def _train_epoch(self, epoch: int) -> Dict[str, float]:
+        # It would decide for the next epoch before this one's weights are kept as the best.
+        for callback in self._callbacks:
+            if isinstance(callback, ShouldValidateCallback):
+                self._should_validate_this_epoch = callback._should_validate(epoch)
+                callback.on_epoch = lambda *args, **kwargs: None
+        return super()._train_epoch(epoch)
 
     def _save_model_state(self, path: str) -> None:
         """Never in place: the old file may be a link to a checkpoint, or in use."""
@@ -80,7 +91,13 @@ class RunTrainer(GradientDescentTrainer):
         schedule = getattr(self._learning_rate_scheduler, "__dict__", {})
         lengths = {key: schedule[key] for key in _SCHEDULE_LENGTHS if key in schedule}
         average = self._moving_average and self._moving_average.state_dict()
-        super()._maybe_restore_checkpoint()
+        try:
+            super()._maybe_restore_checkpoint()
+        except ValueError as error:
+            raise InputError(
+                f"This run began by training other weights than it would now ({error}). "
+                "Start a new run from its model."
+            ) from error
         schedule.update(lengths)
         if average:  # AllenNLP would go on averaging the checkpoint's copy of the weights.
             loaded = self._moving_average.state_dict()["shadows"]

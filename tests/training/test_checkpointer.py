@@ -57,7 +57,7 @@ def perplexities(*values):
 
 @pytest.fixture(scope="module")
 def killed_runs(tmp_path_factory, tiny_checkpoint, pairs_file):
-    """A run, its folder just before each file was put in place, and the steps that it sampled at."""
+    """A run, its folder just before each file was put in place, and its sampling's steps."""
     folder = tmp_path_factory.mktemp("killed")
     run, copies = folder / "run", {}
 
@@ -145,6 +145,16 @@ def test_a_run_that_stopped_early_goes_on_only_with_more_patience(
 
     assert names_in(run, "model_state*")[-1] == "model_state_e3_b0.th"
     assert_same_weights(run / "best.th", run / "model_state_e1_b0.th")
+
+
+def test_validating_every_other_epoch_keeps_the_weights_that_were_validated(
+    tmp_path, tiny_checkpoint, pairs_file
+):
+    callback = {"type": "should_validate_callback", "validation_interval": 2}
+    with perplexities(5.0, 6.0):
+        trained(tmp_path, tiny_checkpoint, pairs_file, {**PLAIN, "trainer.callbacks": [callback]})
+    assert metrics_of(tmp_path)["validation_perplexity"] == 6.0
+    assert_same_weights(tmp_path / "best.th", tmp_path / "model_state_e1_b0.th")
 
 
 def test_it_keeps_what_averaging_needs_and_two_optimiser_states(

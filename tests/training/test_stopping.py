@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import signal
+import tarfile
 
 import pytest
 from allennlp.training import TrainerCallback
@@ -96,10 +97,12 @@ def test_recovering_a_finished_run_keeps_its_metrics_and_repairs_its_average(who
 
 
 def test_a_finished_run_takes_more_epochs_on_the_longer_runs_schedule(run, recover):
-    changes = {"trainer.num_epochs": 3, "trainer.patience": 5, "include_in_archive": ["meta*s"]}
+    changes = {"trainer.num_epochs": 3, "trainer.patience": 5, "include_in_archive": ["metrics.json"]}
     changes["trainer.checkpointer.save_every_num_batches"] = 1
     assert recover(changes).returncode == 0 and metrics_of(run)["epoch"] == 2
     assert json.loads((run / "config.json").read_text())["trainer"]["num_epochs"] == 3
+    with tarfile.open(run / "model.tar.gz") as archive:
+        assert json.load(archive.extractfile("metrics.json"))["epoch"] == 2
     # Of twelve steps the first warms up, and the last has a twelfth of the peak rate.
     state = load_tensors(run / "training_state_e2_b4.th")
     assert state["learning_rate_scheduler"]["total_steps"] == 12
@@ -136,6 +139,13 @@ def test_a_change_that_cannot_hold_is_named_and_not_stored(whole, run, recover, 
     result = recover(change)
     assert result.returncode == 1 and cause in result.stderr.splitlines()[-1]
     assert contents(run, "config.json", "*.th") == contents(whole, "config.json", "*.th")
+
+
+def test_a_checkpoint_that_trained_other_weights_is_named(run, recover):
+    config = json.loads((run / "config.json").read_text())
+    config["trainer"]["no_grad"] = ["encoder"]
+    (run / "config.json").write_text(json.dumps(config))
+    assert "began by training other weights" in recover().stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ from importlib.machinery import ModuleSpec
 from unittest import mock
 
 import pytest
+from allennlp.training import GradientDescentTrainer, Trainer
 
 from allennlp_t5heads.compat.serialization import load_tensors
+from allennlp_t5heads.training.scheduled_sampling import ExponentialSampling
 from support.runs import metrics_of
 
 ADAFACTOR = {"type": "huggingface_adafactor"}
@@ -59,6 +61,16 @@ def test_wandb_gets_the_losses_or_is_asked_for(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     assert train(overrides, "--force").returncode == 0
     assert wandb.log.call_args_list[0].args[0]["train/loss"] > 0
+
+
+def test_under_allennlps_own_trainer_the_model_counts_its_batches(train, monkeypatch):
+    monkeypatch.setitem(
+        Trainer._registry[Trainer], "plain", (GradientDescentTrainer, "from_partial_objects")
+    )
+    sampling = {"type": "exponential", "k": 0.5}
+    with mock.patch.object(ExponentialSampling, "schedule", return_value=1) as schedule:
+        train({"trainer.type": "plain", "model.scheduled_sampling": sampling})
+    assert [call.args[0] for call in schedule.call_args_list] == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
