@@ -155,19 +155,19 @@ class FileFormat:
         sheets = workbooks.sheet_names(path) if workbooks.is_workbook(path) else []
         if self.sheet is not None or len(sheets) < 2:
             return opened(next(iter(sheets), None) if self.sheet is None else self.sheet)
-        tables, problem = [], ""
+        tables, problems = [], []
         for sheet in sheets:
             try:
                 tables.append(opened(sheet))
             except InputError as error:
-                problem = problem or f" In {sheet!r}: {error.message}"
+                problems.append(f"\n  In {sheet!r}: {error.message}")
         # A sheet of notes is no table of sources, but two such tables may be training and test.
         headed = [(table, columns) for table, columns in tables if columns.header]
         if len(headed) == 1:
             return headed[0]
         raise InputError(
             f"{path} has the sheets {', '.join(map(repr, sheets))}. Name one in `sheet` (--sheet)."
-            + ("" if headed else problem)
+            + "".join([] if headed else problems[:3])
         )
 
     @property
@@ -268,8 +268,8 @@ class FileFormat:
             yield from self._lines(files)
 
     def _row_entry(self, table: Table, columns: Columns, row: Row) -> Entry:
-        values = [row.cell(index) for index in columns.sources]
-        targets = self._spelt([row.cell(index) for index in columns.targets])
+        values = table.texts(row, columns.sources)
+        targets = self._spelt(table.texts(row, columns.targets))
         if columns.header is None and targets and not any(values) and table.has_one_column:
             raise InputError(
                 f"{table.path}, line {row.line}: the text {excerpt(targets[0])} is not in the "

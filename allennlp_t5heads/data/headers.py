@@ -138,9 +138,13 @@ def _unnamed(
     table: Table, rows: List[Row], named: Sequence[FieldName], needs_targets: bool, strict: bool
 ) -> Optional[Columns]:
     """The columns of a table that has only one or two. None if that is not all it has."""
-    # Columns that are empty throughout are a margin.
-    first = min(next(index for index, cell in enumerate(row.cells) if cell) for row in rows)
-    count = usual_width(rows) - first
+    # Columns that are empty throughout are a margin, though a title may stand in it.
+    width = usual_width(rows)
+    full = [row for row in rows if row.width == width]
+    first = min(next(index for index, cell in enumerate(row.cells) if cell) for row in full)
+    if not all(map(_role, full[0].cells[first:width])):
+        first = min(next(index for index, cell in enumerate(row.cells) if cell) for row in rows)
+    count = width - first
     if table.is_csv and not needs_targets and all(row.width <= 2 for row in rows):
         if any(len(row.cells) == 1 for row in rows) and not _has_roles(rows):
             count = 1  # so a second cell is a comma that was not quoted
@@ -157,7 +161,8 @@ def _unnamed(
         return Columns([first + roles.index("source")], targets, first + count, header)
 
     below = [[row.cell(index) for row in others] or [""] for index in indices]
-    if _may_be_a_header([top.cell(index) for index in indices], below, strict):
+    cells = [top.cell(index) for index in indices]
+    if (cells[0] or top is rows[0]) and _may_be_a_header(cells, below, strict):
         raise _unclear(table, top, "may begin with a header, which does not say what the source is")
     if count == 2 and _may_be_ids_or_labels([top.cell(first), *below[0]], below[1]):
         raise _unclear(table, top, "has no header, and its first column may hold ids or labels")

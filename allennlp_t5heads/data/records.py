@@ -69,17 +69,22 @@ def read_records(path: PathLike, encoding: str) -> Records:
     """The records of a file. A blank line's record is None."""
     if extension(path) == ".parquet":
         return _parquet_rows(path)
-    # Every form of JSON is published under every extension, so the file's opening decides.
-    with open_text(path, encoding) as stream:
-        opening = "".join(piece for _, piece in islice(_pieces(stream, path, encoding), 20))
-    if opening.lstrip().startswith("["):
-        return _array_items(path, encoding)
-    if _SQUAD_OPENING.search(opening):
-        return _squad_questions(path, encoding)
+    form = json_form(path, encoding)
+    if form != "lines":
+        return (_array_items if form == "array" else _squad_questions)(path, encoding)
     return (
         (number, parse_json(line, f"{path}, line {number}") if line.strip() else None)
         for number, line in enumerate(read_lines(path, encoding), start=1)
     )
+
+
+def json_form(path: PathLike, encoding: str) -> str:
+    """Every form of JSON is published under every extension, so the file's opening decides."""
+    with open_text(path, encoding) as stream:
+        opening = "".join(piece for _, piece in islice(_pieces(stream, path, encoding), 20))
+    if opening.lstrip().startswith("["):
+        return "array"
+    return "squad" if _SQUAD_OPENING.search(opening) else "lines"
 
 
 def parse_json(text: str, place: str) -> Any:
@@ -122,8 +127,14 @@ def targets_at(
 
 
 def as_json(value: Any) -> str:
-    """Dates and the like become text."""
-    return json.dumps(as_plain_json(value), ensure_ascii=False)
+    """Numbers keep their spelling. Dates and the like become text."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_json(str(k))}: {as_json(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    if isinstance(value, _Number):
+        return value.spelling
+    return json.dumps(None if value != value else value, ensure_ascii=False, default=str)
 
 
 def _value_at(record: Any, name: str) -> Any:
@@ -160,7 +171,7 @@ def all_texts(value: Any, place: str) -> Iterator[str]:
         yield _as_text(value, "a field", place)
 
 
-def as_plain_json(record: Any) -> Any:
+def as_plain_json(record: dict) -> dict:
     """A copy that `json.dumps` can write: dates and the like become text."""
     return json.loads(json.dumps(record, default=str), parse_constant=_gap)
 

@@ -3,8 +3,9 @@
 import csv
 import re
 from collections import Counter
+from functools import cached_property
 from itertools import chain, islice
-from typing import Any, Iterable, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from allennlp_t5heads.data.lines import (
     RECORD_LIMIT,
@@ -15,7 +16,12 @@ from allennlp_t5heads.data.lines import (
     stored_lines,
     too_long,
 )
-from allennlp_t5heads.data.workbooks import WORKBOOK_EXTENSIONS, is_workbook, sheet_rows
+from allennlp_t5heads.data.workbooks import (
+    WORKBOOK_EXTENSIONS,
+    is_workbook,
+    sheet_rows,
+    uncalculated_cells,
+)
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 
@@ -89,6 +95,29 @@ class Table:
         split = [row.stored for row in self.opening if len(row.cells) > 1]
         spaced = sum(not re.search(f'{self.delimiter}(?! [^"])', line) for line in split)
         return 2 * spaced > len(split)
+
+    @cached_property
+    def _uncalculated(self) -> Set[Tuple[int, int]]:
+        return set() if self.sheet is None else uncalculated_cells(self.path, self.sheet)
+
+    def texts(self, row: Row, indices: Sequence[int]) -> List[str]:
+        for index in indices:
+            if not row.cell(index) and (row.line, index) in self._uncalculated:
+                raise InputError(
+                    f"{self.path}, line {row.line}: column {index} holds a formula without its "
+                    "result. Open the file in a spreadsheet and save it, or store the cell as text."
+                )
+        return list(map(row.cell, indices))
+
+    def exact_cells(self, row: Row) -> List[Any]:
+        """With the spaces around them, or in a sheet with their types."""
+        if self.sheet is not None:
+            return [None if value == "" else value for value in row.stored]
+        if not self.quoted:
+            return bare(row.stored).split("\t")
+        cell = f'(?: *"([^"]*(?:""[^"]*)*)"|([^{self.delimiter}]*)){self.delimiter}'
+        cells = re.findall(cell, bare(row.stored) + self.delimiter)
+        return [plain or quoted.replace('""', '"') for quoted, plain in cells]
 
     def shown(self, row: Row) -> str:
         return excerpt(self.delimiter.join(row.cells))

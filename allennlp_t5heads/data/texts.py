@@ -30,6 +30,7 @@ def _texts(record: Any, place: str) -> Iterator[str]:
     for key, value in record.items() if isinstance(record, dict) else [("", record)]:
         # The hub's "translation" holds a text for each language, and is never a target whole.
         if TARGET_NAME.fullmatch(key) and key != "translation":
-            yield from map(str, targets_at(record, key, place, None) or [])
+            targets = targets_at(record, key, place, None) or []
+            yield from (getattr(target, "name", target) for target in targets)
         else:
             yield from all_texts(value, place)

@@ -5,15 +5,15 @@ import io
 import json
 import random
 
+import openpyxl
 import pyarrow.parquet
 import pytest
 
 from allennlp_t5heads.data.findings import Findings
+from allennlp_t5heads.data.formats import FileFormat
 from allennlp_t5heads.data.lines import RECORD_LIMIT
-from allennlp_t5heads.data.pairs import PairFormat
 from allennlp_t5heads.data.texts import read_texts
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.task import Template
 
 PAIRS = [("Red, not blue", ["Rot; nicht blau"]), ("Green", ["緑"])]
 TSV = "Red, not blue\tRot; nicht blau\nGreen\t緑\n"
@@ -32,9 +32,9 @@ def write(tmp_path):
     return write
 
 
-def read(path, findings=None, prediction=False, **options):
-    pair_format = PairFormat(prediction=prediction, needs_targets=not prediction, **options)
-    return [pair[:2] for pair in pair_format.read(str(path), findings)]
+def read(path, findings=None, prediction=False, fields=(), **options):
+    entries = FileFormat(**options).read(str(path), fields, findings, not prediction, prediction)
+    return [("|".join(entry.values), entry.targets) for entry in entries]
 
 
 def lines_by_message(notes):
@@ -54,6 +54,10 @@ SAME_PAIRS = {
     "excel.csv": 'sep=;\nsource;target\nRed, not blue;"Rot; nicht blau"\nGreen;緑\n;\n',
     "excel_no_header.csv": 'sep=;\nRed, not blue;"Rot; nicht blau"\nGreen;緑\n',
     "tabs.csv": TSV,
+    "roles.tsv": "text\tlabel\n" + TSV,
+    "label_first.csv": 'Label,Text\nRot; nicht blau,"Red, not blue"\n緑,Green\n',
+    "notes.csv": 'source,target,\n"Red, not blue",Rot; nicht blau,checked\nGreen,緑,\n',
+    "from_r.tsv": '"source"\t"target"\n"Red, not blue"\t"Rot; nicht blau"\n"Green"\t"緑"\n',
     "lines.jsonl": "\n" + JSONL + "\n",
     "lines.json": JSONL.rstrip(),
     "array.json": "\ufeff " + json.dumps(RECORDS, indent=2),
@@ -66,16 +70,29 @@ SAME_PAIRS = {
 def test_every_form_gives_the_same_pairs(write, name, packing):
     findings = Findings()
     assert read(write(name + packing, SAME_PAIRS[name]), findings) == PAIRS
-    assert not findings.skipped and not findings.doubts
+    assert not findings.skipped
 
 
-def test_tsv_is_literal_unless_quoting_is_set(write):
-    assert read(write("a.tsv", '"Wait\t24"\nNA\tnull')) == [('"Wait', ['24"']), ("NA", ["null"])]
-    path, findings = write("b.tsv", '"a ""b"""\tc\n"two\nlines"\td\n'), Findings()
-    assert read(path, quoting=True) == [('a "b"', ["c"]), ("two\nlines", ["d"])]
-    assert read(path, findings)[0] == ('"a ""b"""', ["c"])
-    ((warning, lines),) = lines_by_message(findings.doubts).items()
-    assert "`quoting: true`" in warning and lines == [1, 2]
+@pytest.mark.parametrize(
+    "text, pairs",
+    [
+        ('"Wait\t24"\nNA\tnull', [('"Wait', ['24"']), ("NA", ["null"])]),
+        ('"Go," I said.\tb\n"Go."\td', [('"Go," I said.', ["b"]), ('"Go."', ["d"])]),
+        ('I said "go".\tb\n"Go."\td', [('I said "go".', ["b"]), ('"Go."', ["d"])]),
+        ('"a ""b"""\tc\n"Go."\td', [('a "b"', ["c"]), ("Go.", ["d"])]),
+        ('a\tb\n"two\nlines"\td\n', [("a", ["b"]), ("two\nlines", ["d"])]),
+    ],
+)
+def test_a_tsv_files_quotes_show_whether_they_are_text(write, text, pairs):
+    assert read(write("a.tsv", text)) == pairs
+
+
+def test_quotes_that_could_be_either_need_the_key(write):
+    path = write("a.tsv", 'a\tb\n"Yes, go."\td\n')
+    with pytest.raises(InputError, match="line 2: .*`quoting`"):
+        read(path)
+    assert read(path, quoting=True)[1] == ("Yes, go.", ["d"])
+    assert read(path, quoting=False)[1] == ('"Yes, go."', ["d"])
 
 
 @pytest.mark.parametrize("delimiter", ",;")
@@ -97,56 +114,86 @@ def test_columns_by_name_or_number_and_several_references(write):
 
 
 def test_a_header_is_looked_for_in_ten_rows_only(write):
-    assert read(write("a.tsv", "a\tb\n" * 9 + "source\ttarget\nc\td")) == [("c", ["d"])]
+    assert read(write("a.tsv", "title\n" * 9 + "source\ttarget\nc\td")) == [("c", ["d"])]
     assert len(read(write("b.tsv", "a\tb\n" * 10 + "source\ttarget\nc\td"))) == 12
 
 
 LONG = "A small red house.\tEin Haus.\nA tall green tree.\tEin Baum.\n"
-# What is read for prediction, and a word of the warning if there must be one.
-AMBIGUOUS_TABLES = {
-    "word.tsv": ("house\tHaus\nsource\tQuelle\ntree\tBaum\n", ["house", "source", "tree"], None),
-    "word_alone.tsv": ("house\nsource\ntree\n", ["house", "source", "tree"], None),
-    "word_first.tsv": ("source\tQuelle\ntree\tBaum\n", ["tree"], "taken for a header"),
-    "above.tsv": ("a\tb\nsource\ttarget\nc\td\n", ["c"], "above the header"),
-    "ids.csv": ("id,text\n7,house\n8,tree\n", ["house", "tree"], "headed 'text'"),
-    "pandas.csv": (",Satz\n0,house\n1,tree\n", ["house", "tree"], "headed 'Satz'"),
-    "numbered.tsv": ("1\thouse\n2\ttree\n", ["1", "2"], "all numbers"),
-    "listed.txt": ("1.\thouse\n2.\ttree\n", ["1.", "2."], "all numbers"),
-    "named_ids.csv": ("id,tweet\nq1,house\n", ["id", "q1"], "looks like a header"),
-    "ids_last.csv": ("Satz,id\nhouse,1\n", ["Satz", "house"], "looks like a header"),
-    "one_known.tsv": ("zh\tvi\n你好\tXin chào\n", ["zh", "你好"], "looks like a header"),
-    "commas.tsv": ("source,target\na,b\n", ["source,target", "a,b"], "Name the file .csv"),
-    "languages.csv": ("en,de\nhouse,Haus\n", ["house"], "taken for a header"),
-    "one_name.csv": ("text\nhouse\n", ["house"], "taken for a header"),
-    "odd_names.tsv": (
-        "Englisch\tDeutsch\n" + LONG,
-        ["Englisch", "A small red house.", "A tall green tree."],
-        "looks like a header",
-    ),
-    "commas.csv": ("Hello, Tom.\nBye, Ann.\n", ["Hello", "Bye"], "name the file .txt"),
-    "sum.csv": ("Hi, Al.\nNo, Ann.\nPay 1,000.\n", ["Hi", "No", "Pay 1"], "name the file .txt"),
-    "quoted_commas.csv": ('"Yes, Al.",Ja\n"No, Al.",Nein\n', ["Yes, Al.", "No, Al."], None),
-    "indented.txt": ("\thouse\n\ttree\nbush\n", ["\thouse", "\ttree", "bush"], None),
-    "indented.tsv": ("\thouse\n\ttree\n", ["house", "tree"], None),
-    "partly_indented.tsv": ("\tred house\ntree\nbush\n", ["", "tree", "bush"], "leading tab"),
+CLEAR_TABLES = {
+    "word.tsv": ("house\tHaus\nsource\tQuelle\ntree\tBaum\n", ["house", "source", "tree"]),
+    "word_alone.tsv": ("house\nsource\ntree\n", ["house", "source", "tree"]),
+    "ids.csv": ("id,text\n7,house\n8,tree\n", ["house", "tree"]),
+    "pandas.csv": (",text\n0,house\n1,tree\n", ["house", "tree"]),
+    "one_name.csv": ("text\nhouse\n", ["house"]),
+    "label_again.tsv": ("Superb\tgood\nI like it a lot.\tgood\n", ["Superb", "I like it a lot."]),
+    "quoted_commas.csv": ('"Yes, Al.",Ja\n"No, Al.",Nein\n', ["Yes, Al.", "No, Al."]),
+    "indented.txt": ("\thouse\n\ttree\nbush\n", ["\thouse", "\ttree", "bush"]),
+    "indented.tsv": ("\thouse\n\ttree\n", ["house", "tree"]),
+    "joined.csv": ("id,source\n1,a\nid,source\n2,b\n", ["a", "", "b"]),
+}
+UNCLEAR_TABLES = {
+    "languages.csv": "en,de\nhouse,Haus\n",
+    "two_sources.csv": "question,text\nhouse,Haus\n",
+    "one_known.tsv": "zh\tvi\n你好\tXin chào\n",
+    "odd_names.tsv": "Englisch\tDeutsch\n" + LONG,
+    "long_names.tsv": "Our wording\tTheir wording\n" + LONG,
+    "odd_name.csv": "Satz\nA small red house.\n",
+    "named_ids.csv": "id,tweet\nq1,house\n",
+    "ids_last.csv": "Satz,id\nhouse,1\n",
+    "above.tsv": "a\tb\nsource\ttarget\nc\td\n",
+    "numbered.tsv": "1\thouse\n2\ttree\n",
+    "listed.txt": "1.\thouse\n2.\ttree\n",
+    "labels_first.tsv": "ham\tSee you at ten.\nspam\tWin a new car!\n" * 2,
+    "commas.tsv": "source,target\na,b\n",
+    "commas.csv": "Hello, Tom.\nBye, Ann.\n",
+    "sum.csv": "Hi, Al.\nNo, Ann.\nPay 1,000.\n",
+    "partly_indented.tsv": "\tred house\ntree\nbush\n",
+    "products.csv": "id,text,price\n1,house,2\n",
 }
 
 
-@pytest.mark.parametrize("name", AMBIGUOUS_TABLES)
-def test_an_ambiguous_table_is_read_rightly_or_with_a_warning(write, name):
-    text, sources, warning = AMBIGUOUS_TABLES[name]
-    findings = Findings()
-    assert [source for source, _ in read(write(name, text), findings, prediction=True)] == sources
-    assert [warning in doubt and "`source_field`" in doubt for doubt in findings.doubts] == (
-        [True] if warning else []
-    )
+@pytest.mark.parametrize("name", CLEAR_TABLES)
+def test_a_table_that_shows_its_sources_needs_no_key(write, name):
+    text, sources = CLEAR_TABLES[name]
+    assert [source for source, _ in read(write(name, text), prediction=True)] == sources
 
 
-def test_a_header_with_other_names_is_not_trained_on(write):
-    assert read(write("a.tsv", "en\tde\n" + TSV)) == PAIRS
-    assert read(write("a.tsv", "en\tde\n"), source_field=0, target_fields=[1]) == [("en", ["de"])]
-    with pytest.raises(InputError, match="'id,text'.*`source_field`"):
+@pytest.mark.parametrize("name", UNCLEAR_TABLES)
+def test_a_table_that_could_mean_two_things_is_refused(write, name):
+    path = write(name, UNCLEAR_TABLES[name])
+    with pytest.raises(InputError, match=f"{name}.*`source_field`"):
+        read(path, prediction=True)
+    if name not in ("commas.csv", "sum.csv"):  # with targets, a comma must be the delimiter
+        with pytest.raises(InputError, match=name):
+            read(path)
+
+
+def test_naming_one_of_two_columns_settles_both(write):
+    path = write("a.tsv", "en\tde\nred\trot\n")
+    assert read(path, source_field="de") == read(path, target_fields=["en"]) == [("rot", ["red"])]
+    assert read(path, prediction=True, target_fields=["en"]) == [("rot", ["red"])]
+    assert read(path, source_field=1) == [("de", ["en"]), ("rot", ["red"])]
+    with pytest.raises(InputError, match="'id', 'text'.*`source_field`"):
         read(write("a.csv", "id,text\n1,house\n"))
+
+
+def test_named_fields_give_way_only_to_a_plain_file_of_pairs(write):
+    named = {"source_field": "english", "target_fields": ["german"]}
+    assert read(write("a.tsv", TSV), **named) == PAIRS
+    assert read(write("b.tsv", "source\ttarget\n" + TSV), **named) == PAIRS
+    for header in ("text\tlabel\n", "english\tgerman text\n"):
+        with pytest.raises(InputError, match="`source_field`"):
+            read(write("c.tsv", header + TSV), **named)
+    with pytest.raises(InputError, match="'body', 'source'"):
+        read(write("d.csv", "body,source\nA film.,forum\n"), prediction=True, fields=["text"])
+
+
+def test_the_key_source_serves_unless_another_text_could_be_meant():
+    entry = FileFormat().entry({"source": "A film.", "id": "a", "stars": 4}, ["text"])
+    assert entry.values == ["A film."] and entry.is_whole
+    assert entry.others == {"id": "a", "stars": 4}
+    with pytest.raises(InputError, match='a.jsonl, line 2: .*no "text".*body, source'):
+        FileFormat().entry({"body": "A film.", "source": "forum"}, ["text"], "a.jsonl", 2)
 
 
 @pytest.mark.parametrize("text", ["Hello, Tom.\nBye.\n", "Hi, Al.\nHello, Tom.\nBye.\n"])
@@ -166,20 +213,42 @@ def test_incomplete_rows_are_skipped_and_noted(write):
     }
 
 
-def test_an_empty_field_of_a_template_is_noted(write):
-    path, findings = write("a.csv", "q,c,target\na,b,x\na,,y\n"), Findings()
-    assert read(path, findings, template=Template("{q}|{c}")) == [("a|b", ["x"]), ("a|", ["y"])]
-    ((warning, lines),) = lines_by_message(findings.doubts).items()
-    assert "`source_template`" in warning and lines == [3]
+def test_a_further_target_field_must_be_in_some_record(write):
+    path = write("a.jsonl", '{"source": "a", "r0": "b", "r1": "x"}\n{"source": "c", "r0": "d"}')
+    assert read(path, target_fields=["r0", "r1"]) == [("a", ["b", "x"]), ("c", ["d"])]
+    with pytest.raises(InputError, match='no record has the "r_1" of `target_field`'):
+        read(path, target_fields=["r0", "r_1"])
 
 
-def test_a_further_target_field_that_a_record_lacks_is_noted(write):
-    text = '{"source": "a", "r0": "b", "r1": null}\n{"source": "c", "r0": "d", "r_1": "e"}'
-    findings = Findings()
-    pairs = read(write("a.jsonl", text), findings, target_fields=["r0", "r1"])
-    assert pairs == [("a", ["b"]), ("c", ["d"])]
-    ((warning, lines),) = lines_by_message(findings.doubts).items()
-    assert '"r1"' in warning and lines == [2]
+@pytest.mark.parametrize(
+    "target", ['{"name": "Zoë", "price": 1.50, "tags": [true, null]}', '[{"text": "a"}, {"b": 1}]']
+)
+def test_an_object_is_its_json(write, target):
+    path = write("a.jsonl", f'{{"source": "a", "target": {target}}}')
+    assert read(path) == [("a", [target])]
+    assert list(read_texts(path)) == ["a", target]
+
+
+@pytest.mark.parametrize(
+    "answers, targets",
+    [
+        (["x", "y"], ["x", "y"]),
+        ([{"text": "x", "answer_start": 0}, {"text": "y", "answer_start": 2}], ["x", "y"]),
+        ([{"text": "x"}], ["x"]),
+        ({"text": ["x", "y"], "answer_start": [0, 2]}, ["x", "y"]),
+        ({"text": [], "answer_start": []}, ["unanswerable"]),
+        ([], ["unanswerable"]),
+    ],
+)
+def test_every_form_of_answers(write, answers, targets):
+    path = write("a.jsonl", json.dumps({"source": "a", "answers": answers}))
+    assert read(path) == [("a", targets)]
+
+
+def test_a_label_stored_as_a_float_is_spelt_as_the_labels_are(write):
+    path = write("a.csv", "text,label\na,1.0\nb,0\nc,1.5\n")
+    assert read(path, labels=["0", "1"]) == [("a", ["1"]), ("b", ["0"]), ("c", ["1.5"])]
+    assert read(path)[0] == ("a", ["1.0"])
 
 
 def test_json_values(write):
@@ -207,9 +276,9 @@ def test_an_array_streams(write, indent):
     draw = random.Random(0)
     texts = ["x" + "".join(draw.choices('é"\\],{', k=draw.randrange(15))) for _ in range(300)]
     content = json.dumps([{"source": text, "target": 1} for text in texts], indent=indent)
-    pairs = PairFormat().read(write("a.json", content[:-1] + " "))
+    pairs = FileFormat().read(write("a.json", content[:-1] + " "))
     read_so_far = [next(pairs) for _ in texts]
-    assert [pair.source for pair in read_so_far] == texts
+    assert [pair.values[0] for pair in read_so_far] == texts
     assert read_so_far[-1].line == (2 + 4 * 299 if indent else 1)
     with pytest.raises(InputError, match="Incomplete"):
         next(pairs)
@@ -242,8 +311,11 @@ SQUAD = {
 @pytest.mark.parametrize("indent", [None, 2])
 def test_squad_is_read_as_one_record_a_question(write, indent):
     path = write("a.json", json.dumps(SQUAD, indent=indent))
-    template = Template("{title}: {question} {context}")
-    assert read(path, template=template) == [("Hues: Grass? Grass is green.", ["green", "green"])]
+    fields = ["title", "question", "context"]
+    answered = ("Hues|Grass?|Grass is green.", ["green", "green"])
+    assert read(path, fields=fields) == [answered, ("Hues|Sky?|Grass is green.", ["unanswerable"])]
+    assert read(path, fields=fields, no_answer="-")[1][1] == ["-"]
+    assert read(path, fields=fields, no_answer=None) == [answered]
     with pytest.raises(InputError, match="id, title, context, question, answers.*source_template"):
         read(path)
 
@@ -255,15 +327,13 @@ def test_parquet_as_the_hub_writes_it(tmp_path):
     path = tmp_path / "a.parquet"
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=100)
     assert read(path, source_field="q") == [("a", ["b", "c"])] * 300
-    options = {"source_field": "q", "target_fields": ["label"], "labels": {"0": "no", "1": "yes"}}
-    assert read(path, **options)[0] == ("a", ["yes"])
-    pair = next(PairFormat("q", needs_targets=False, prediction=True).read(str(path)))
-    assert pair.carried == {"answers": answers, "label": 1, "day": "2020-01-02"}
+    entry = next(FileFormat("q").read(str(path)))
+    assert entry.others == {"answers": answers, "label": 1, "day": "2020-01-02"}
     assert "b" in read_texts(path)
 
 
 @pytest.mark.classic
-def test_parquet_numbers_keep_their_digits_and_a_map_is_not_text(tmp_path):
+def test_parquet_numbers_keep_their_digits_and_a_map_is_an_object(tmp_path):
     scores = pyarrow.array([3.8, 5, float("nan"), None], "float32")
     maps = pyarrow.array([[("en", "a")]] * 4, pyarrow.map_(pyarrow.string(), pyarrow.string()))
     path = tmp_path / "a.parquet"
@@ -272,6 +342,51 @@ def test_parquet_numbers_keep_their_digits_and_a_map_is_not_text(tmp_path):
     assert read(path) == [("a", ["3.8"]), ("b", ["5.0"])]
     with pytest.raises(InputError, match='"map" holds .* not text'):
         read(path, source_field="map")
+    assert read(path, source_field="map.en", target_fields=["map"])[0] == ("a", ['{"en": "a"}'])
+
+
+def test_parquet_names_its_classes(tmp_path):
+    import datasets
+
+    features = {"source": datasets.Value("string"), "target": datasets.ClassLabel(names=["n", "p"])}
+    rows = {"source": list("abc"), "target": [1, 0, -1]}
+    path = str(tmp_path / "a.parquet")
+    datasets.Dataset.from_dict(rows, datasets.Features(features)).to_parquet(path)
+    assert read(path) == read(path, labels=["n", "p"]) == [("a", ["p"]), ("b", ["n"])]
+    assert read(path, labels=["0", "1"]) == [("a", ["1"]), ("b", ["0"])]
+    assert list(read_texts(path)) == ["a", "p", "b", "n", "c"]
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook_is_a_table(tmp_path):
+    rows = [["Hues"], [], [None, "Text", "label"], [None, " red ", 1], [None, 0.5, True], [None]]
+    path = workbook(tmp_path / "a.XLSX", notes=[["Read me first."]], data=rows)
+    assert read(path) == [("red", ["1"]), ("0.5", ["true"])]
+    assert list(read_texts(path))[:5] == ["Read me first.", "Hues", "Text", "label", "red"]
+
+
+def test_two_sheets_of_data_need_the_key(tmp_path):
+    sheets = {name: [["source", "target"], [name, "x"]] for name in ("train", "test")}
+    path = workbook(tmp_path / "a.xlsx", **sheets)
+    assert read(path, sheet="test") == [("test", ["x"])]
+    for keys in ({}, {"sheet": "dev"}):
+        with pytest.raises(InputError, match="(?=.*'train', 'test').*`sheet`"):
+            read(path, **keys)
+
+
+def test_a_formula_without_a_result_is_not_an_empty_source(tmp_path):
+    rows = [["source", "target", "sum"], ["a", "b", "=1+1"], ['=A2&"c"', "d"]]
+    with pytest.raises(InputError, match="line 3: column 0 holds a formula"):
+        read(workbook(tmp_path / "a.xlsx", data=rows))
 
 
 BAD_FILES = {
@@ -280,7 +395,7 @@ BAD_FILES = {
     "stray_tab.tsv": (TSV + "a\tb\tc\n", "line 3: .*3 columns.*stray tab"),
     "first_row.tsv": ("a\tb\tc\n" + TSV, "line 1: .*3 columns"),
     "stray_comma.csv": ("source,target\nyes, please,ja\n", "line 2: .*double quotes"),
-    "three.csv": ("id,en,de\n1,a,b\n", "'id,en,de'.*`source_field`"),
+    "three.csv": ("id,en,de\n1,a,b\n", "'id', 'en', 'de'.*`source_field`"),
     "one.tsv": ("a,b\nc,d\n", "1 column.*delimiter"),
     "twice.tsv": ("source\tsource\ttarget\na\tb\tc\n", "several columns"),
     "open_quote.csv": ('a,b\n"c,d\ne,f\n', "line 2: .*quoting is broken"),
@@ -291,6 +406,8 @@ BAD_FILES = {
     "900_deep.jsonl": ('{"a":' * 900 + "1" + "}" * 900, "line 1: .*nested too deeply"),
     "deep.json": ("[" * 100_000, "line 1: .*nested too deeply"),
     "half_emoji.json": ('[{"source": "\\ud83d b", "target": "a"}]', "line 1: .*surrogate"),
+    "text.xlsx": (TSV, "cannot be read as a workbook"),
+    "moved.csv": ("id,source,target,note\n1,a,b,\n2,yes, please,ja,\n", "line 3: .*double quotes"),
     "text.parquet": (TSV, "not a whole Parquet file"),
     "squad.json": ('{"data": [{"paragraphs": [{"context": "a"}]}]}', "SQuAD.*qas"),
     "strings.json": ('["a"]', "not a JSON object"),
@@ -319,7 +436,7 @@ def test_a_long_csv_cell_within_the_limit_is_read(write):
 )
 def test_bad_keys_are_refused(options):
     with pytest.raises(InputError, match="`source_(field|suffix)`"):
-        PairFormat(**options)
+        FileFormat(**options)
 
 
 def test_parallel_files_stay_in_step(write, tmp_path):

@@ -1,0 +1,218 @@
+"""Writes a table again, with a last column of predictions.
+
+In its own format it is a copy, to which only that column is added. In another format it is its
+header and its rows.
+"""
+
+import gzip
+import json
+import logging
+import re
+import sys
+from contextlib import contextmanager
+from itertools import count, islice, repeat
+from typing import IO, Any, Container, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
+
+from allennlp_t5heads.data import workbooks
+from allennlp_t5heads.data.formats import FileFormat
+from allennlp_t5heads.data.lines import DEFAULT_ENCODING, bare, extension, stored_lines
+from allennlp_t5heads.data.records import RECORD_EXTENSIONS, as_json, json_form, read_records
+from allennlp_t5heads.data.tables import DELIMITED_EXTENSIONS, TABLE_EXTENSIONS, Row, Table
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import PathLike
+
+logger = logging.getLogger(__name__)
+
+Answered = Iterable[Tuple[Dict[str, Any], str]]  # records, each with its prediction
+
+_JSON_EXTENSIONS = (".json", ".jsonl", ".ndjson")
+_FORMULA = re.compile(r'[\s"]*[=+\-@]')
+_SIGNED_NUMBER = re.compile(r"[+-]\d+([.,]\d+)*([eE][+-]?\d+)?%?")
+
+
+def holds_rows(path: Optional[PathLike]) -> bool:
+    """Whether a file's name says that it has rows or records, and not lines of text."""
+    return path is not None and extension(path) in TABLE_EXTENSIONS + RECORD_EXTENSIONS
+
+
+def write_table(
+    output: Optional[PathLike],
+    path: str,
+    file_format: FileFormat,
+    fields: Sequence[str],
+    predictions: Iterable[str],
+    by_part: bool = False,
+) -> None:
+    """Write the file at `path` with `predictions`, one for each entry of `every_row`.
+
+    Standard output (None), and a file whose name gives no format, get the input's own, or CSV.
+    """
+    own, texts, encoding = extension(path), iter(predictions), file_format.encoding
+    is_text = own in DELIMITED_EXTENSIONS + _JSON_EXTENSIONS
+    kind = extension(output) if output and holds_rows(output) else own if is_text else ".csv"
+    if own == kind == ".parquet":
+        _copy_parquet(path, output, texts)
+    elif own in _JSON_EXTENSIONS and json_form(path, encoding) == "lines" and kind == own:
+        _copy_json_lines(path, encoding, output, texts)
+    elif own in RECORD_EXTENSIONS:
+        records = (record for _, record in read_records(path, encoding))
+        write_records(output, (pair for pair in zip(records, texts) if pair[0] is not None), kind)
+    else:
+        table, columns = file_format.open_table(path, fields, by_part=by_part)
+        header = columns.header
+        rows = (row for row in table.rows if header is None or row.line > header.line)
+        if kind != own or kind not in (*DELIMITED_EXTENSIONS, *workbooks.WRITABLE_EXTENSIONS):
+            write_records(output, _as_records(table, header, zip(rows, texts)), kind)
+        elif table.sheet is not None:
+            cells = {header.line: _new_name(header.cells)} if header else {}
+            cells.update((row.line, text) for row, text in zip(rows, texts) if text)
+            workbooks.copy_with_column(path, table.sheet, output, cells, header and header.line)
+        else:
+            length = max((len(row.cells) for row in table.rows if row.width), default=1)
+            table, _ = file_format.open_table(path, fields, by_part=by_part)
+            _copy_delimited(table, header, length, encoding, output, texts)
+    if next(texts, None) is not None:
+        raise InputError(f"{path} changed while it was being read. Run the command again.")
+
+
+def write_records(output: Optional[PathLike], answered: Answered, kind: str = "") -> None:
+    """Write a new table, in the format that `kind` or the file's name gives."""
+    kind = kind or extension(output or "")
+    if kind in workbooks.WORKBOOK_EXTENSIONS and kind != ".xlsx":
+        raise InputError(f"A new {kind} file cannot be written. Name the output .xlsx.")
+    answered = list(answered)
+    names = list(dict.fromkeys(name for record, _ in answered for name in record))
+    names.append(_new_name(names))
+    records = [{**record, names[-1]: text} for record, text in answered]
+    if kind == ".parquet":
+        _write_parquet(output, names, records)
+    elif kind in _JSON_EXTENSIONS:
+        lines = list(map(as_json, records))
+        with _text_file(output) as file:
+            array = "[\n" + ",\n".join(lines) + "\n]\n"
+            file.writelines([array] if kind == ".json" else (line + "\n" for line in lines))
+    else:
+        rows = [names, *([record.get(name) for name in names] for record in records)]
+        if kind == ".xlsx":
+            return workbooks.write_workbook(output, rows, _as_text)
+        delimiter = "," if kind == ".csv" else "\t"
+        with _text_file(output) as file:
+            for row in rows:
+                cells = (_no_formula(_as_text(value)) for value in row)
+                file.write(delimiter.join(_quoted(cell, delimiter + '"') for cell in cells) + "\n")
+
+
+def _copy_delimited(
+    table: Table,
+    header: Optional[Row],
+    length: int,
+    encoding: str,
+    output: Optional[PathLike],
+    texts: Iterator[str],
+) -> None:
+    """`length` is the number of cells before the new one."""
+    # In a TSV file whose quotes are text, a cell is quoted only where it would break the row.
+    special = table.delimiter + '"' * table.quoted
+    with _text_file(output) as file:
+        # The copy is UTF-8, since another encoding may lack a prediction's characters. Excel
+        # takes a file for UTF-8 only by this mark.
+        file.write("\ufeff" * (encoding not in (DEFAULT_ENCODING, "utf-8")) + table.hint)
+        for row in table.rows:
+            if header is not None and row.line < header.line:
+                file.write(row.stored)
+                continue
+            cell = _new_name(row.cells) if row == header else _no_formula(next(texts))
+            text = row.stored.rstrip("\r\n")
+            if bare(text).strip() or length == 1:
+                gap = table.delimiter * max(length + 1 - max(len(row.cells), 1), 1)
+                file.write(text + gap + _quoted(cell, special) + row.stored[len(text) :])
+            else:
+                file.write(row.stored)
+            file.flush()
+
+
+def _copy_json_lines(
+    path: str, encoding: str, output: Optional[PathLike], texts: Iterator[str]
+) -> None:
+    name = _new_name({key for _, record in read_records(path, encoding) for key in record or ()})
+    with _text_file(output) as file:
+        for line, text in zip(stored_lines(path, encoding), texts):
+            start, brace, end = line.rpartition("}")
+            added = ", " + json.dumps({name: text}, ensure_ascii=False)[1:] if brace else ""
+            file.write(start + added + end)
+            file.flush()
+
+
+def _copy_parquet(path: str, output: Optional[PathLike], texts: Iterator[str]) -> None:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(path) as file:
+        own = file.schema_arrow
+        schema = own.append(pyarrow.field(_new_name(own.names), pyarrow.string()))
+        with pyarrow.parquet.ParquetWriter(str(output), schema) as writer:
+            for batch in file.iter_batches(batch_size=8192):
+                added = pyarrow.array(list(islice(texts, len(batch))), pyarrow.string())
+                writer.write_table(pyarrow.table([*batch.columns, added], schema=schema))
+
+
+def _write_parquet(output: Optional[PathLike], names: List[str], records: List[dict]) -> None:
+    import pyarrow.parquet
+
+    def column(values: List[Any]) -> Any:
+        try:
+            return pyarrow.array(values)
+        except (pyarrow.ArrowException, OverflowError):  # a column has one type
+            return pyarrow.array([None if value is None else _as_text(value) for value in values])
+
+    columns = {name: column([record.get(name) for record in records]) for name in names}
+    pyarrow.parquet.write_table(pyarrow.table(columns), str(output))
+
+
+def _as_records(table: Table, header: Optional[Row], rows: Iterable[Tuple[Row, str]]) -> Answered:
+    names: List[str] = []
+    for row, text in rows:
+        values = table.exact_cells(row)
+        for index in range(len(names), max(row.width, header.width if header else 1)):
+            names.append(_unused(header.cell(index) if header else str(index), names))
+        if row.width or len(names) == 1:
+            yield dict(zip(names, [*values, *repeat(None, len(names))])), text
+
+
+def _new_name(names: Iterable[str]) -> str:
+    name = _unused("prediction", {name.casefold() for name in names})
+    if name != "prediction":
+        logger.warning(f"The table has a column `prediction`, so the new one is `{name}`.")
+    return name
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    names = (name if number == 1 else f"{name}_{number}" for number in count(1))
+    return next(name for name in names if name not in taken)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, (dict, list, bool)):
+        return as_json(value)
+    return "" if value is None or value != value else str(value)
+
+
+def _no_formula(text: str) -> str:
+    """A spreadsheet runs a cell that begins as a formula, unless an apostrophe comes first."""
+    return "'" + text if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text
+
+
+def _quoted(text: str, special: str) -> str:
+    if text.startswith('"') or any(character in text for character in special + "\r\n"):
+        return '"' + text.replace('"', '""') + '"'
+    return text
+
+
+@contextmanager
+def _text_file(output: Optional[PathLike]) -> Iterator[IO[str]]:
+    if output is None:
+        yield sys.stdout
+        return
+    opener: Any = gzip.open if str(output).lower().endswith(".gz") else open
+    # Half an emoji, which JSON can hold, is written as JSON had it.
+    with opener(output, "wt", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        yield file
