@@ -1,8 +1,6 @@
 """The `t5heads` model: what AllenNLP's trainer, evaluator and archives talk to."""
 
-import dataclasses
 import inspect
-import math
 import os
 from typing import Any, Callable, Dict, List, Optional, Sequence, Union
 
@@ -12,10 +10,11 @@ from allennlp.data import TextFieldTensors, Vocabulary
 from allennlp.models import Model
 from allennlp.nn.checkpoint import CheckpointWrapper
 from allennlp.nn.util import get_token_ids_from_text_field_tensors
-from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from allennlp_t5heads.answers import FIELDS, Answer, Question, answers, questions
 from allennlp_t5heads.assembly import assemble
+from allennlp_t5heads.data.pairs import Prompt
 from allennlp_t5heads.decoding.jobs import Output, Request
 from allennlp_t5heads.decoding.notices import OutputNotices
 from allennlp_t5heads.decoding.options import SearchOptions
@@ -23,9 +22,9 @@ from allennlp_t5heads.decoding.sampling import Seeds
 from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.decoding.settings import SearchSettings
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.layers.batches import IdLists, Tokens
+from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.layers.precision import check_precision
-from allennlp_t5heads.metrics import RunningMean, TextMetrics
+from allennlp_t5heads.metrics import Example, RunningMean, Scorer, perplexity_of
 from allennlp_t5heads.training.adapters import Lora, save_only_what_trains
 from allennlp_t5heads.training.disagreement import Disagreement
 from allennlp_t5heads.training.objective import Losses, Objective, explain_bad_loss
@@ -33,7 +32,6 @@ from allennlp_t5heads.training.scheduled_sampling import ScheduledSampling
 
 Metadata = List[Dict[str, Any]]
 
-_LARGEST_EXPONENT = 700  # that a float64 can take
 _ALIGN = "Give dataset_reader.model_name and model.model_name the same checkpoint."
 
 
@@ -51,7 +49,7 @@ class T5HeadsModel(Model):
         module: Optional[Dict[str, Any]] = None,
         beam_search: Optional[Dict[str, Any]] = None,
         metrics: Optional[List[str]] = None,
-        bleu_tokenizer: str = "13a",
+        bleu_tokenizer: Optional[str] = None,
         keep_sentinels: bool = False,
         precision: str = "float32",
         label_smoothing: float = 0.0,
@@ -74,7 +72,7 @@ class T5HeadsModel(Model):
         self.precision = precision
         self.keep_sentinels = keep_sentinels
         names = ["bleu", "chrf"] if metrics is None else metrics
-        self.text_metrics = TextMetrics(names, bleu_tokenizer, rouge_stemming) if names else None
+        self.scorer = Scorer(names, bleu_tokenizer, rouge_stemming)
         objective = Objective(precision, label_smoothing, disagreement, scheduled_sampling)
         lora = None if saved_weights else lora
         self.t5, self.tokenizer = assemble(
@@ -95,8 +93,8 @@ class T5HeadsModel(Model):
         self.t5.wrap_blocks(checkpoint_wrapper, self.ddp_accelerator)
         self.search_settings = SearchSettings(beam_search, self.t5, vocab, self.generation_config)
         self.t5.beam_search = self.search_settings.allennlp_search
-        self.notices = OutputNotices(frozenset() if keep_sentinels else self.tokenizer.sentinel_ids)
         self.optimizer_steps = 0  # Our trainer sets it; under another, it counts batches.
+        self.notices = OutputNotices(self.tokenizer.sentinel_ids)
         self._seeds = Seeds()
         self._means = {name: RunningMean() for name in ("nll", "cross_entropy", "disagreement")}
 
@@ -141,22 +139,20 @@ class T5HeadsModel(Model):
             target = None if target is None else target.rows(real)
             metadata = [metadata[row] for row in real]
 
-        output: Dict[str, Any] = {}
         if self.training:
             self._refuse_what_cannot_train(target)
-        if target is not None:
-            output["loss"] = self._loss(source, target, counts=bool(real))
-        if self.training or (target is not None and not self._validates_by_search()):
-            return output
-        if target is not None and not real:
-            # AllenNLP's own metrics expect every rank to call them for every batch.
-            self._score({"predictions": target.ids[:0], "predicted_text": []}, target.rows([]), [])
-            return output
-
-        output.update(self._predict(source.unpadded(), metadata))
-        if target is not None:
-            self._score(output, target, metadata)
-        return output
+        prompts = list(map(Prompt, source.unpadded(), metadata)) if not self.training else []
+        if target is None:
+            return self._as_batch(self._predict(prompts, ranks_labels=True))
+        losses = self._counted_losses(source, target, counts=bool(real))
+        if self.training:
+            return {"loss": losses.total}
+        found = self._predict(prompts) if real and self.scorer.needs_predictions else []
+        output = self._as_batch(found) if found else {}
+        if real:
+            self.scorer.add(self._examples(prompts, target, losses, found))
+        self._score_ids(output, target)
+        return {"loss": losses.total, **output}
 
     def _read_tokens(self, field: TextFieldTensors, metadata: Optional[Metadata]) -> Tokens:
         ids = get_token_ids_from_text_field_tensors(field)
@@ -185,7 +181,7 @@ class T5HeadsModel(Model):
         steps, self.optimizer_steps = self.optimizer_steps, self.optimizer_steps + self.training
         return self.objective(self.t5, source, target, counts, steps)
 
-    def _loss(self, source: Tokens, target: Tokens, counts: bool) -> Tensor:
+    def _counted_losses(self, source: Tokens, target: Tokens, counts: bool) -> Losses:
         losses = self.losses(source, target, counts)
         if not losses.total.isfinite():
             raise explain_bad_loss(self.t5, losses.total.item())
@@ -195,7 +191,7 @@ class T5HeadsModel(Model):
             if losses.disagreement is not None:
                 self._means["cross_entropy"].add(losses.cross_entropy.item(), 1)
                 self._means["disagreement"].add(losses.disagreement.item(), 1)
-        return losses.total
+        return losses
 
     @property
     def options(self) -> SearchOptions:
@@ -219,48 +215,69 @@ class T5HeadsModel(Model):
         slots = max((request.options.batch_size for request in requests), default=1)
         return self.scheduler(slots).run(requests, on_progress, seeds)
 
-    def _predict(self, sources: IdLists, metadata: Metadata) -> Dict[str, Any]:
-        """A batch's outputs, by choosing among the labels of a row that has some, or by search."""
-        options = self.search_options(batch_size=self.search_settings.batch_size or len(sources))
-        requests = [
-            _request(*row, options)._replace(keep_sentinels=self.keep_sentinels)
-            for row in zip(sources, metadata)
-        ]
-        ranked = self.search(requests, seeds=self._seeds)
-        self.notices.observe(ranked, options)
-        result = self._as_batch([outputs[0] for outputs in ranked])
-        if any(request.ranks_all for request in requests):
-            result["label_probabilities"] = [
-                probabilities(outputs, request.options.choices or ()) if request.ranks_all else None
-                for request, outputs in zip(requests, ranked)
-            ]
-        if options.n_best > 1:
-            result["n_best"] = [[out._asdict() for out in row[: options.n_best]] for row in ranked]
-        return result
+    def answer(
+        self,
+        asked: Sequence[Question],
+        on_progress: Optional[Callable[[int], object]] = None,
+        seeds: Optional[Seeds] = None,
+    ) -> List[Answer]:
+        found = answers(asked, lambda requests: self.search(requests, on_progress, seeds))
+        if asked and asked[0].requests[0].target is None:
+            self.notices.observe([each.outputs for each in found], asked[0].requests[0].options)
+        return found
 
-    def _as_batch(self, outputs: Sequence[Output]) -> Dict[str, Any]:
-        rows, device = [torch.tensor(output.tokens) for output in outputs], self.t5.device
-        return {
-            "predictions": pad_sequence(rows, True, padding_value=self.t5.eos_token_id).to(device),
-            "predicted_log_probs": torch.tensor([out.score for out in outputs], device=device),
-            "truncated": torch.tensor([out.truncated for out in outputs], device=device),
-            "predicted_text": [out.text for out in outputs],
+    def _predict(self, prompts: List[Prompt], ranks_labels: bool = False) -> List[Answer]:
+        options = self.search_options(batch_size=self.search_settings.batch_size or len(prompts))
+        asked = self.questions(prompts, options, ranks_labels)
+        return self.answer(asked, seeds=self._seeds)
+
+    def questions(
+        self, prompts: Sequence[Prompt], options: SearchOptions, ranks_labels: bool = False
+    ) -> List[Question]:
+        if self.keep_sentinels:
+            prompts = [Prompt(ids, {**about, "keep_sentinels": True}) for ids, about in prompts]
+        return questions(prompts, options, ranks_labels)
+
+    def _as_batch(self, found: Sequence[Answer]) -> Dict[str, Any]:
+        rows, device = [answer.fields() for answer in found], self.t5.device
+        batch: Dict[str, Any] = {
+            key: [row[key] for row in rows]
+            for key in FIELDS
+            if any(row[key] is not None for row in rows)
         }
+        tokens = list(map(torch.tensor, batch["predictions"]))
+        batch["predictions"] = pad_sequence(tokens, True, self.t5.eos_token_id).to(device)
+        for key in ("predicted_log_probs", "truncated"):
+            batch[key] = torch.tensor(batch[key], device=device)
+        return batch
 
     def texts(self, token_ids: Sequence[Sequence[int]]) -> List[str]:
         return self.tokenizer.decode(token_ids, self.keep_sentinels)
 
-    def _validates_by_search(self) -> bool:
-        return self.text_metrics is not None
+    def _examples(
+        self, prompts: List[Prompt], target: Tokens, losses: Losses, found: List[Answer]
+    ) -> List[Example]:
+        log_probs = (-losses.surprisals.cpu().double().sum(1)).tolist()
+        examples = []
+        for row, ((source_ids, about), target_ids) in enumerate(zip(prompts, target.unpadded())):
+            if "references" not in about:  # The stock reader keeps only token ids.
+                source, reference = self.texts([source_ids, target_ids])
+                about = {"source": source, "references": [reference]}
+            examples.append(
+                Example(
+                    about.get("source", ""),
+                    about["references"],
+                    found[row].outputs[0].text if found else "",
+                    log_probs[row],
+                    len(target_ids),
+                    about.get("part"),
+                    {**about, "predicted_label": found[row].label if found else None},
+                )
+            )
+        return examples
 
-    def _score(self, output: Dict[str, Any], target: Tokens, metadata: Metadata) -> None:
-        assert self.text_metrics is not None
-        if all("references" in about for about in metadata):
-            references = [about["references"] for about in metadata]
-        else:  # The stock reader keeps only token ids.
-            references = [[text] for text in self.texts(target.unpadded())]
-        parts = [about.get("part") for about in metadata]
-        self.text_metrics(output["predicted_text"], references, parts)
+    def _score_ids(self, output: Dict[str, Any], target: Tokens) -> None:
+        """For the stock model's metrics. A batch of fillers has no `output`."""
 
     def make_output_human_readable(self, output_dict: Dict[str, Any]) -> Dict[str, Any]:
         if "predictions" in output_dict and "predicted_text" not in output_dict:
@@ -271,25 +288,10 @@ class T5HeadsModel(Model):
         means = {name: mean.get(reset) for name, mean in self._means.items()}
         metrics = {name: value for name, value in means.items() if value is not None}
         if "nll" in metrics:
-            metrics["perplexity"] = math.exp(min(metrics.pop("nll"), _LARGEST_EXPONENT))
-        if self.text_metrics is not None and not self.training:
-            metrics.update(self.text_metrics.get_metric(reset))
+            metrics["perplexity"] = perplexity_of(metrics.pop("nll"))
+        if not self.training:
+            metrics.update(self.scorer.get_metric(reset))
         if reset:
             self.notices.report()
             self._seeds = Seeds()  # so that each validation draws the same numbers
         return metrics
-
-
-def probabilities(outputs: Sequence[Output], labels: Sequence[str]) -> Dict[str, float]:
-    shares = torch.tensor([output.score for output in outputs], dtype=torch.float64).softmax(0)
-    found = dict(zip((output.text for output in outputs), shares.tolist()))
-    return {label: found.get(label, 0.0) for label in labels}
-
-
-def _request(source: Sequence[int], about: Dict[str, Any], options: SearchOptions) -> Request:
-    choices = about.get("choices") or options.choices or about.get("labels") or None
-    prefix = about.get("target_prefix") or options.target_prefixes
-    options = dataclasses.replace(options, choices=choices, target_prefixes=prefix)
-    needs_search = any(about.get(key) for key in ("blank", "choices", "target_prefix"))
-    ranks_all = bool(about.get("labels")) and not needs_search
-    return Request([] if about.get("blank") else source, options, ranks_all=ranks_all)

@@ -1,9 +1,9 @@
 """The `t5heads` predictor: for `allennlp predict`, and the way in from Python."""
 
-import dataclasses
 import json
 import weakref
-from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Union
+from dataclasses import replace
+from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence
 
 from allennlp.common.checks import check_for_gpu
 from allennlp.common.util import JsonDict
@@ -17,19 +17,17 @@ from allennlp_t5heads.analysis.attention_maps import (
     attention_maps,
     check_length,
 )
+from allennlp_t5heads.answers import Answer, Question, output_line
 from allennlp_t5heads.checkpoints import open_model
-from allennlp_t5heads.data.reader import T5HeadsReader
+from allennlp_t5heads.data.pairs import Pair, Prompt
+from allennlp_t5heads.data.reader import Input, T5HeadsReader
 from allennlp_t5heads.data.records import parse_json
-from allennlp_t5heads.decoding.jobs import Output, Request
-from allennlp_t5heads.decoding.options import SearchOptions
+from allennlp_t5heads.decoding.jobs import Output
+from allennlp_t5heads.decoding.options import SAMPLING, SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
-from allennlp_t5heads.layers.batches import IdLists
-from allennlp_t5heads.model import T5HeadsModel, probabilities
-
-Source = Union[str, Dict[str, Any]]  # a text, or the fields of an input line
-
-_OPTIONAL_KEYS = ("label_probabilities", "n_best")
+from allennlp_t5heads.model import T5HeadsModel
+from allennlp_t5heads.task import KEYS
 
 
 @Predictor.register("t5heads")
@@ -61,45 +59,61 @@ class T5HeadsPredictor(Predictor):
         prefix: Optional[str] = None,
         keep_sentinels: Optional[bool] = None,
         source_max_tokens: Optional[int] = None,
+        **task: Any,
     ) -> "T5HeadsPredictor":
-        """Load a hub name, a folder or an archive. `None` keeps an archive's own setting."""
+        """Load a hub name, a folder or an archive. What is left out stays as the model has it.
+
+        `task` holds the task's keys, such as `source_template`. There, None removes a setting.
+        """
+        for key in task.keys() - set(KEYS):
+            raise InputError(f"{key} is not a key of a task. They are {', '.join(KEYS)}.")
+        if prefix is not None:
+            task["source_prefix"] = prefix
+        if task.get("source_template"):
+            task["source_field"] = None
         check_for_gpu(cuda_device)
         keys = {"model.precision": precision, "model.keep_sentinels": keep_sentinels}
         overrides = {key: value for key, value in keys.items() if value is not None}
         archive = open_model(name, cuda_device, overrides)
         predictor = cls(archive.model, archive.validation_dataset_reader)
-        if prefix is not None:
-            predictor.reader.source_prefix = prefix
+        reader = predictor.reader.updated(**task)
         if source_max_tokens is not None:
-            predictor.reader.source_max_tokens = source_max_tokens
+            reader = reader.with_every_part(source_max_tokens=source_max_tokens)
+        predictor.reader = predictor._dataset_reader = reader
         return predictor
 
-    def search(self, texts: Iterable[Source], **options: Any) -> List[List[Output]]:
+    def questions(
+        self, texts: Iterable[Input], options: SearchOptions, ranks_labels: bool = False
+    ) -> List[Question]:
+        """What to search for each text or record. `model.answer` answers them together."""
+        return self.model.questions(self._prompts("texts", texts), options, ranks_labels)
+
+    def search(self, texts: Iterable[Input], **options: Any) -> List[List[Output]]:
         """Each text's outputs, best first. docs/predicting.md lists the options."""
-        return self._search(self.requests(texts, self.model.search_options(**options)))
+        asked = self.questions(texts, self.model.search_options(**options))
+        return [answer.outputs for answer in self._answer(asked)]
 
     def generate(
         self,
-        texts: Iterable[Source],
+        texts: Iterable[Input],
         beam_size: Optional[int] = None,
         max_steps: Optional[int] = None,
         batch_size: Optional[int] = None,
         **options: Any,
     ) -> List[str]:
         """The best output for each text. An option of `None` keeps the model's own setting."""
-        settings = self.model.search_options(
-            beam_size=beam_size, max_steps=max_steps, batch_size=batch_size, **options
-        )
-        return [outputs[0].text for outputs in self._search(self.requests(texts, settings))]
+        options.update(beam_size=beam_size, max_steps=max_steps, batch_size=batch_size)
+        return [outputs[0].text for outputs in self.search(texts, **options)]
 
-    def stream(self, text: Source, **options: Any) -> Iterator[str]:
+    def stream(self, text: Input, **options: Any) -> Iterator[str]:
         """The greedy or sampled output, in pieces of text as they are written."""
         for name in ("beam_size", "n_best"):
             if options.setdefault(name, 1) not in (None, 1):
                 raise InputError(f"{name} is {options[name]}, but a stream has one output.")
         settings = self.model.search_options(**{**options, "beam_size": 1, "n_best": 1})
         scheduler = self.model.scheduler(1)
-        job = scheduler.add(*self.requests([text], settings))
+        (question,) = self.questions([text], settings)
+        job = scheduler.add(*question.requests)
 
         def pieces() -> Iterator[str]:
             yield from scheduler.stream(job)
@@ -109,68 +123,62 @@ class T5HeadsPredictor(Predictor):
         return pieces()
 
     def classify(
-        self, texts: Iterable[Source], labels: Optional[Iterable[str]] = None, batch_size: int = 32
+        self, texts: Iterable[Input], labels: Optional[Iterable[str]] = None, batch_size: int = 32
     ) -> List[Dict[str, float]]:
-        """Each label's probability among `labels`, which default to the reader's target_labels."""
-        labels = _listed("labels", (self.reader.labels or []) if labels is None else labels)
-        if not labels:
-            raise InputError("classify needs labels to choose among, as in ['yes', 'no'].")
-        labels = list(dict.fromkeys(labels))
-        sources = self.reader.encode_sources(_listed("texts", texts, dict))
-        options = SearchOptions().updated(choices=labels, batch_size=batch_size)
-        found = self.model.search([Request(ids, options, ranks_all=True) for ids in sources])
-        return [probabilities(outputs, labels) for outputs in found]
+        """Each label's probability among `labels`, which default to those of the text's task."""
+        choices = None if labels is None else _listed("labels", labels)
+        options = self.model.search_options(choices=choices or None, batch_size=batch_size)
+        unsampled: Dict[str, Any] = dict.fromkeys(SAMPLING)
+        prompts = []
+        for ids, about in self._prompts("texts", texts):
+            own = about["choices"] or options.choices or about["labels"]
+            if not own or choices == []:
+                raise InputError("classify needs labels to choose among, as in ['yes', 'no'].")
+            own = own if isinstance(own, dict) else dict(zip(own, own))
+            prompts.append(Prompt(ids, {**about, "labels": own, "blank": False}))
+        asked = self.model.questions(prompts, replace(options, **unsampled), ranks_labels=True)
+        return [answer.probabilities or {} for answer in self._answer(asked)]
 
     def score(
-        self, sources: Iterable[Source], targets: Iterable[str], batch_size: int = 32
+        self, sources: Iterable[Input], targets: Iterable[str], batch_size: int = 32
     ) -> List[float]:
-        """Each target's summed log-probability given its source, the end token included."""
-        sources, targets = _listed("sources", sources, dict), _listed("targets", targets)
-        if len(sources) != len(targets):
-            raise InputError(f"There are {len(sources)} sources but {len(targets)} targets.")
-        sides = self.reader.encode_sources(sources), self.reader.encode_targets(targets)
-        return self.score_ids(*sides, batch_size)
+        """Each whole target's summed log-probability given its source, with the end token."""
+        pairs, targets = self._pairs("sources", sources), _listed("targets", targets)
+        if len(pairs) != len(targets):
+            raise InputError(f"There are {len(pairs)} sources but {len(targets)} targets.")
+        pairs = list(map(self.reader.with_target, pairs, targets))
+        return [output.score for output in self.score_pairs(pairs, batch_size)]
 
-    def score_ids(self, sources: IdLists, targets: IdLists, batch_size: int) -> List[float]:
+    def score_pairs(self, pairs: Sequence[Pair], batch_size: int) -> List[Output]:
+        """Each pair's first reference, as an output."""
         options = SearchOptions().updated(batch_size=batch_size)
-        requests = [Request(source, options, target) for source, target in zip(sources, targets)]
-        return [output.score for (output,) in self.model.search(requests)]
+        rows = zip(self.reader.prompts(pairs), self.reader.target_ids(pairs, whole=True))
+        asked = [Question(prompt, options, target=target) for prompt, target in rows]
+        return [answer.outputs[0] for answer in self._answer(asked)]
 
-    def attention(self, source: str, target: Optional[str] = None) -> AttentionMaps:
+    def attention(self, source: Input, target: Optional[str] = None) -> AttentionMaps:
         """Every head's weights, for the given target or else the model's own output."""
-        (source_ids,) = self.reader.encode_sources([source])
-        check_length("source", source_ids)
+        pair = self.reader.to_pair(source)
+        (prompt,) = self.reader.prompts([pair])
+        check_length("source", prompt.ids)
         if target is None:
             max_steps = min(self.model.options.max_steps, MAX_TOKENS)
-            options = self.model.search_options(max_steps=max_steps)
-            target_ids = self._search([Request(source_ids, options)])[0][0].tokens
+            asked = self.model.questions([prompt], self.model.search_options(max_steps=max_steps))
+            target_ids = self._answer(asked)[0].outputs[0].tokens
         else:
-            (target_ids,) = self.reader.encode_targets([target])
-        return attention_maps(self.model.t5, self.model.tokenizer, source_ids, target_ids)
+            (target_ids,) = self.reader.target_ids([self.reader.with_target(pair, target)], True)
+        return attention_maps(self.model.t5, self.model.tokenizer, list(prompt.ids), target_ids)
 
-    def requests(self, texts: Iterable[Source], options: SearchOptions) -> List[Request]:
-        """What the search needs to know of each text."""
-        pairs = list(map(self.reader.to_pair, _listed("texts", texts, dict)))
-        sources, requests = self.reader.encode_sources(pairs), []
-        for pair, ids, own in zip(pairs, sources, options.for_each(len(pairs))):
-            own = dataclasses.replace(
-                own,
-                choices=pair.choices or own.choices or self.reader.labels_for(pair) or None,
-                target_prefixes=pair.target_prefix or own.target_prefixes,
-            )
-            requests.append(
-                Request(
-                    ids if pair.source.strip() else [],
-                    own,
-                    keep_sentinels=self.model.keep_sentinels,
-                )
-            )
-        return requests
+    def _pairs(self, name: str, texts: Iterable[Input]) -> List[Pair]:
+        texts = _listed(name, texts, dict, Pair)
+        place = f"In {name}" if len(texts) > 1 else ""
+        return [self.reader.to_pair(text, place, line) for line, text in enumerate(texts, 1)]
 
-    def _search(self, requests: Sequence[Request]) -> List[List[Output]]:
-        found = self.model.search(requests)
-        if requests:
-            self.model.notices.observe(found, requests[0].options)
+    def _prompts(self, name: str, texts: Iterable[Input]) -> List[Prompt]:
+        return self.reader.prompts(self._pairs(name, texts))
+
+    def _answer(self, asked: Sequence[Question]) -> List[Answer]:
+        found = self.model.answer(asked)
         self.model.notices.report()
         return found
 
@@ -187,7 +195,7 @@ class T5HeadsPredictor(Predictor):
         return json.dumps(outputs, ensure_ascii=False) + "\n"
 
     def _json_to_instance(self, json_dict: JsonDict) -> Instance:
-        return self.reader.json_to_instance(json_dict)
+        return self.reader.text_to_instance(json_dict)
 
     def predict_instance(self, instance: Instance) -> JsonDict:
         return self.predict_batch_instance([instance])[0]
@@ -204,25 +212,22 @@ class T5HeadsPredictor(Predictor):
         for instance, output in zip(instances, self.model.forward_on_instances(sources)):
             tokens, end = output["predictions"].tolist(), self.model.t5.eos_token_id
             about = getattr(instance.fields.get("metadata"), "metadata", {})
-            results.append(
-                {
-                    **about.get("carried", {}),
-                    "predicted_text": output["predicted_text"],
-                    "predictions": tokens[: tokens.index(end) + 1] if end in tokens else tokens,
-                    "predicted_log_probs": float(output["predicted_log_probs"]),
-                    "truncated": end not in tokens,
-                    **{key: output[key] for key in _OPTIONAL_KEYS if output.get(key)},
-                }
+            output.update(
+                predictions=tokens[: tokens.index(end) + 1] if end in tokens else tokens,
+                predicted_log_probs=float(output["predicted_log_probs"]),
+                truncated=end not in tokens,
+                source_truncated=about.get("source_truncated"),
             )
+            results.append(output_line(output, about))
         return results
 
 
-def _listed(name: str, texts: Iterable[Any], other_type: type = str) -> List[Any]:
+def _listed(name: str, texts: Iterable[Any], *other_types: type) -> List[Any]:
     """`texts` as a checked list, so that a generator or an open file works too."""
     if isinstance(texts, (str, dict)):
         raise InputError(f"{name} must be a list of texts, not one text: put it in brackets.")
     texts = list(texts)
     for index, text in enumerate(texts):
-        if not isinstance(text, (str, other_type)):
+        if not isinstance(text, (str, *other_types)):
             raise InputError(f"{name}[{index}] is {text!r}, which is not a text.")
     return texts

@@ -11,10 +11,10 @@ from allennlp.nn.checkpoint import CheckpointWrapper
 from allennlp.training.metrics import BLEU, ROUGE
 
 from allennlp_t5heads import compat
-from allennlp_t5heads.decoding.jobs import Output
+from allennlp_t5heads.answers import Answer
 from allennlp_t5heads.decoding.settings import with_parts_of
 from allennlp_t5heads.layers.batches import Tokens
-from allennlp_t5heads.model import Metadata, T5HeadsModel
+from allennlp_t5heads.model import T5HeadsModel
 
 compat.import_stock_t5()
 
@@ -48,20 +48,18 @@ class StockT5Model(T5HeadsModel):
         self.search_settings.options = with_parts_of(self.t5.beam_search)
         markers = {self.t5.pad_token_id, self.t5.decoder_start_token_id, self.t5.eos_token_id}
         self._id_metrics = [ROUGE(exclude_indices=markers), BLEU(exclude_indices=markers)]
+        self.scorer.needs_predictions = True
 
-    def _validates_by_search(self) -> bool:
-        return True
-
-    def _as_batch(self, outputs: Sequence[Output]) -> Dict[str, Any]:
-        batch = super()._as_batch(outputs)
-        del batch["truncated"]
+    def _as_batch(self, found: Sequence[Answer]) -> Dict[str, Any]:
+        batch = super()._as_batch(found)
+        del batch["truncated"], batch["source_truncated"]
         return batch
 
-    def _score(self, output: Dict[str, Any], target: Tokens, metadata: Metadata) -> None:
-        if self.text_metrics is not None:
-            super()._score(output, target, metadata)
+    def _score_ids(self, output: Dict[str, Any], target: Tokens) -> None:
+        # AllenNLP's metrics expect every rank to call them for every batch.
+        targets = target.ids if output else target.ids[:0]
         for metric in self._id_metrics:
-            metric(output["predictions"], target.ids)
+            metric(output.get("predictions", targets), targets)
 
     def get_metrics(self, reset: bool = False) -> Dict[str, float]:
         metrics = super().get_metrics(reset)

@@ -23,6 +23,7 @@ class Task:
     source_max_tokens: Optional[int] = None  # None: nothing is cut
     target_max_tokens: Optional[int] = None
     no_answer: Optional[str] = "unanswerable"  # the target of a question that has no answer
+    writes_sentinels: bool = False  # training sets it, if targets hold tokens like <extra_id_0>
     # Each part holds only the keys in which it differs; `part` gives it whole.
     parts: Dict[str, Dict[str, Any]] = dataclasses.field(default_factory=dict)
 
@@ -175,6 +176,8 @@ def _checked(keys: Keys) -> Dict[str, Any]:
                     f"`{key}` is {value!r}, but a text needs a token and the end token. Give 2 or "
                     "more, or null to cut nothing."
                 )
+        elif key == "writes_sentinels":
+            own[key] = bool(value)
         elif not isinstance(value, str):
             raise InputError(f"`{key}` is {value!r}, but must be a text.")
     return own

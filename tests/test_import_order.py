@@ -13,6 +13,7 @@ ROWS = [
     "commands testing",
     "predictor model stock_model assembly t5_module",
     "analysis surgery",
+    "answers",
     "training decoding metrics",
     "data",
     "checkpoints",

@@ -77,7 +77,4 @@ def _read_ids(
         logger.warning(
             "%s: skipped %d rows without a source or target", path, len(rows) - len(pairs)
         )
-    return (
-        reader.encode_sources(pairs),
-        reader.encode_targets([pair.references[0] for pair in pairs]),
-    )
+    return reader.encode_sources(pairs), reader.target_ids(pairs)

@@ -8,13 +8,15 @@ import argparse
 import json
 import sys
 from itertools import islice
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, Iterator, List, Optional
 
 from tqdm import tqdm
 
+from allennlp_t5heads.answers import Answer
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.data.lines import DEFAULT_ENCODING, chunks, read_lines
-from allennlp_t5heads.decoding.jobs import Output
+from allennlp_t5heads.data.pairs import Pair
+from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.decoding.options import OPTIONS, SearchOptions
 from allennlp_t5heads.decoding.sampling import Seeds
 from allennlp_t5heads.errors import InputError
@@ -26,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="INPUT", help="one text a line; - is standard input")
     options.add_line_output(parser, "with scores, and the n-best list")
     parser.add_argument("--encoding", default=DEFAULT_ENCODING, help="the input's encoding")
+    parser.add_argument("--part", help="the part of the model's task that the input is for")
     options.add_precision_and_limit(parser)
     parser.add_argument(
         "--keep-sentinels", action="store_true", help="leave <extra_id_N> tokens in the text"
@@ -64,21 +67,32 @@ def run(args: argparse.Namespace) -> None:
         settings = model.search_options(generation_config=args.generation_config, **given)
         if settings.n_best > 1 and not args.json:
             raise InputError(f"n_best is {settings.n_best}, but a line holds one text. Add --json.")
+        if args.part is not None and args.part not in predictor.reader.task.parts:
+            names = ", ".join(predictor.reader.task.parts) or "none"
+            raise InputError(f"--part is {args.part!r}, but the model's parts are: {names}.")
+        for _ in _pairs(args, predictor.reader) if count else ():
+            pass  # A line that the task cannot read should cost no work.
         is_typed = args.input == "-" and sys.stdin.isatty()
         size = 1 if is_typed else WINDOW_BATCHES * settings.batch_size
         with tqdm(unit=" lines", total=count, mininterval=1, smoothing=0, disable=None) as progress:
-            for window in chunks(read_lines(args.input, args.encoding), size):
+            for window in chunks(
+                _pairs(args, predictor.reader), size, lambda pair: len(pair.source)
+            ):
                 if prefixes is not None:
                     own = list(islice(unused_prefixes, len(window)))
                     settings = settings.updated(target_prefixes=own)
-                found = model.search(predictor.requests(window, settings), progress.update, seeds)
-                model.notices.observe(found, settings)
-                output.writelines(_line(outputs, args.json) + "\n" for outputs in found)
+                found = model.answer(predictor.questions(window, settings), progress.update, seeds)
+                output.writelines(_line(answer, args.json) + "\n" for answer in found)
                 output.flush()
         # Standard input could not be counted beforehand.
         if prefixes and next(unused_prefixes, None) is not None:
             raise InputError(f"The input has fewer lines than its {len(prefixes)} target prefixes.")
     model.notices.report()
+
+
+def _pairs(args: argparse.Namespace, reader: T5HeadsReader) -> Iterator[Pair]:
+    for number, line in enumerate(read_lines(args.input, args.encoding), 1):
+        yield reader.to_pair(line, args.input, number, args.part)
 
 
 def _prefix_for_each_line(args: argparse.Namespace, given: Dict[str, Any]) -> Optional[List[str]]:
@@ -93,9 +107,10 @@ def _prefix_for_each_line(args: argparse.Namespace, given: Dict[str, Any]) -> Op
     return listed
 
 
-def _line(outputs: List[Output], as_json: bool) -> str:
+def _line(answer: Answer, as_json: bool) -> str:
     if as_json:
-        n_best = [output._asdict() for output in outputs]
-        return json.dumps({**n_best[0], "n_best": n_best}, ensure_ascii=False)
+        n_best = [output._asdict() for output in answer.outputs]
+        label = {} if answer.label is None else {"predicted_label": answer.label}
+        return json.dumps({**n_best[0], **label, "n_best": n_best}, ensure_ascii=False)
     # A byte-level model can write a line break, which would shift every later line.
-    return " ".join(outputs[0].text.splitlines())
+    return " ".join(answer.outputs[0].text.splitlines())

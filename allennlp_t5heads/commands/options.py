@@ -40,7 +40,7 @@ def add_precision_and_limit(
         "--source-max-tokens",
         type=positive,
         metavar="N",
-        help="longer sources are cut " + own.format(512),
+        help="longer sources are cut " + own.format("no cut"),
     )
 
 

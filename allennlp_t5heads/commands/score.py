@@ -1,20 +1,20 @@
 """Print each pair's log-probability and token count, a line each.
 
-They cover the whole target, with its end token. No row is skipped, so the lines match the input's.
+They cover the whole target, with its end token. A row without a target gets nan and 0, so the
+lines match the input's.
 """
 
 import argparse
 import json
-import logging
+from typing import Optional
 
 from tqdm import tqdm
 
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.data.pairs import in_chunks
 from allennlp_t5heads.data.paths import files_of
+from allennlp_t5heads.decoding.jobs import Output
 from allennlp_t5heads.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,17 +32,18 @@ def run(args: argparse.Namespace) -> None:
         has_target = [bool(pair.references) for pair in reader.pairs(args.data)]
         if not any(has_target):
             raise InputError(f"{args.data} has no targets. Give a file of sources and targets.")
-        if not all(has_target):
-            logger.warning(
-                f"{args.data}: {has_target.count(False)} rows have no target, and are scored with "
-                "an empty one."
-            )
         pairs = tqdm(reader.pairs(args.data), total=len(has_target), unit=" pairs", disable=None)
         for chunk in in_chunks(pairs):
-            targets = reader.encode_targets(["".join(pair.references[:1]) for pair in chunk])
-            scores = predictor.score_ids(reader.encode_sources(chunk), targets, args.batch_size)
-            for log_prob, ids in zip(scores, targets):
-                record = {"log_prob": log_prob, "tokens": len(ids)}
-                print(
-                    json.dumps(record) if args.json else f"{log_prob:.4f}\t{len(ids)}", file=output
-                )
+            whole = [pair for pair in chunk if pair.references]
+            scored = iter(predictor.score_pairs(whole, args.batch_size))
+            for pair in chunk:
+                print(_line(next(scored) if pair.references else None, args.json), file=output)
+
+
+def _line(target: Optional[Output], as_json: bool) -> str:
+    if target is None:
+        return json.dumps({"log_prob": None, "tokens": 0}) if as_json else "nan\t0"
+    if not as_json:
+        return f"{target.score:.4f}\t{len(target.tokens)}"
+    cut = {"source_truncated": True} if target.source_truncated else {}
+    return json.dumps({"log_prob": target.score, "tokens": len(target.tokens), **cut})

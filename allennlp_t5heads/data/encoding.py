@@ -10,6 +10,8 @@ from allennlp_t5heads.tokenization import TextTokenizer, add_tokens_remedy
 
 logger = logging.getLogger(__name__)
 
+TOKEN_LIMIT = 8192  # of a text for which the task sets no limit
+
 _MOST_WARNINGS = 10
 
 
@@ -22,7 +24,8 @@ class SideEncoder:
     """Encodes one `side` of the pairs, "source" or "target".
 
     A text comes in segments. Those at odd places are a template's values, and a text that is too
-    long loses the end of the longest one. A text without values loses its own end.
+    long loses the end of the longest one. A text without values loses its own end. Without
+    `max_tokens` nothing is cut, and a text past `TOKEN_LIMIT` is refused.
     """
 
     def __init__(
@@ -30,11 +33,6 @@ class SideEncoder:
     ) -> None:
         self.side = side
         self.limit_key = f"{side}_max_tokens"
-        if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 2):
-            raise InputError(
-                f"`{self.limit_key}` is {max_tokens!r}, but a text needs a token and the end "
-                "token. Give 2 or more, or null for no limit."
-            )
         self.tokenizer = tokenizer
         self.max_tokens = max_tokens
         self.model_name = model_name
@@ -47,15 +45,17 @@ class SideEncoder:
             rows += map(self._fit, chunk, self.tokenizer.encode(list(map("".join, chunk))))
         return rows
 
-    def encode_and_warn(self, texts: Sequence[Sequence[str]]) -> List[List[int]]:
-        """The ids of texts that no summary has covered."""
+    def check(self, segments: Sequence[str], place: str) -> None:
+        """Refuse now, while its `place` is known, a text that `encode` would."""
+        if self.max_tokens is None and 4 * sum(map(len, segments)) >= TOKEN_LIMIT:
+            try:
+                self.encode([segments])
+            except InputError as error:
+                raise InputError(f"{place}: {error.message}") from None
+
+    def encode_and_warn(self, texts: Sequence[Sequence[str]]) -> List[Encoded]:
+        """For texts that no summary has covered."""
         wholes = list(map("".join, texts))
-        for text in wholes:
-            if len(text) > RECORD_LIMIT:
-                raise too_long(f"The {self.side} {excerpt(text, 40)}")
-            # Bytes that a terminal's encoding cannot decode arrive as lone surrogates.
-            if SURROGATE.search(text):
-                raise InputError(f"The {self.side} {text[:40]!a} is not valid UTF-8. Convert it.")
         rows = self.encode(texts)
         cut = [text for text, row in zip(wholes, rows) if row.was_cut]
         if cut:
@@ -73,23 +73,33 @@ class SideEncoder:
                 f"such as {excerpt(characters, 20)}. "
                 + add_tokens_remedy(self.model_name, characters[:20]),
             )
-        return [row.ids for row in rows]
+        return rows
 
     def unknown_characters(self, text: str) -> str:
         return self.tokenizer.unrepresentable(self._enough_of(text))
 
     def _enough_of(self, text: str) -> str:
         """A start that is well over the limit, since tokenizing takes 30 times a text's memory."""
-        if self.max_tokens is None:
-            return text
-        size, enough = 32 * self.max_tokens, 2 * self.max_tokens
+        if len(text) > RECORD_LIMIT:
+            raise too_long(f"The {self.side} {excerpt(text, 40)}")
+        # Bytes that a terminal's encoding cannot decode arrive as lone surrogates.
+        if SURROGATE.search(text):
+            raise InputError(f"The {self.side} {text[:40]!a} is not valid UTF-8. Convert it.")
+        enough = 2 * (self.max_tokens or TOKEN_LIMIT)
+        size = 16 * enough
         while size < len(text) and len(self.tokenizer.encode([text[:size]])[0]) < enough:
             size *= 2
         return text[:size]
 
     def _fit(self, segments: Sequence[str], ids: List[int]) -> Encoded:
-        if self.max_tokens is None or len(ids) <= self.max_tokens:
+        if len(ids) <= (self.max_tokens or TOKEN_LIMIT):
             return Encoded(ids, False)
+        if self.max_tokens is None:
+            raise InputError(
+                f"The {self.side} {excerpt(''.join(segments), 40)} is over the limit of "
+                f"{TOKEN_LIMIT:,} tokens. Split it, or set `{self.limit_key}` to the length at "
+                "which to cut it, which may be higher."
+            )
         # A value's tokens lie between the ends of the texts up to it and through it.
         starts = ["".join(segments[:count]) for count in range(1, len(segments))]
         ends = [_shared_length(ids, row[:-1]) for row in self.tokenizer.encode(starts)]

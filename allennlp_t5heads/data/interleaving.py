@@ -15,6 +15,7 @@ from allennlp_t5heads.data.mixing import PartReader
 from allennlp_t5heads.data.pairs import Pair
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.task import KEYS
 
 
 @DatasetReader.register("interleaving", constructor="over", exist_ok=True)
@@ -22,12 +23,13 @@ class InterleavedReaders(T5HeadsReader):
     def __init__(
         self, readers: Dict[str, Any], field_name: str, scheme: str, max_instances: Optional[int]
     ) -> None:
-        for name, reader in readers.items():
-            if len(reader._parts) > 1:
+        parts = {name: dict(reader._given) for name, reader in readers.items()}
+        for name, keys in parts.items():
+            if keys.pop("parts", None):
                 raise InputError(f"The interleaved reader {name!r} cannot have `parts` of its own.")
         self.__dict__.update(vars(next(iter(readers.values()))))
-        self.source_prefix = ""
-        self._parts.update({name: reader._parts[None] for name, reader in readers.items()})
+        layout = {key: value for key, value in self._given.items() if key not in KEYS}
+        self._set({**layout, "parts": parts}, self._role)
         self._field_name, self._scheme, self.max_instances = field_name, scheme, max_instances
 
     @classmethod

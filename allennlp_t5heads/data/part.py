@@ -1,195 +1,176 @@
-"""One part of the data with its own settings: from its files to pairs, and from those to ids."""
+"""One part of the data, with its own task and file layout: from entries to pairs, and on to ids."""
 
 import random
 import zlib
-from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
-from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence
+from typing import Any, Dict, List, Mapping, Optional, Sequence
 
 from allennlp.data import Field
 
-from allennlp_t5heads.data.corruption import SpanCorruption, windows
+from allennlp_t5heads.data.corruption import SpanCorruption
 from allennlp_t5heads.data.encoding import Encoded, SideEncoder
 from allennlp_t5heads.data.fields import TextInstance, TokenIdsField, UnsizedMetadataField
-from allennlp_t5heads.data.pairs import Pair, PairFormat, in_chunks
+from allennlp_t5heads.data.formats import Entry, FileFormat
+from allennlp_t5heads.data.lines import excerpt
+from allennlp_t5heads.data.pairs import Pair, Prompt, source_segments, with_options
 from allennlp_t5heads.data.paths import as_list
-from allennlp_t5heads.data.summary import Summary
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.task import Template
+from allennlp_t5heads.task import Task
 from allennlp_t5heads.tokenization import TextTokenizer
 
+# What a reader's pairs are for.
+TRAINING, SCORING, PREDICTION = "training", "scoring", "prediction"
 
-@dataclass(frozen=True)
+_PRETRAINING_TOKENS = 512  # on each side of a corrupted window, where the task sets no limit
+
+
 class Part:
-    format: PairFormat
-    prefix: str
-    sources: SideEncoder
-    targets: SideEncoder
-    labels: Optional[List[str]]
-    max_instances: Optional[int]
-    group_by_source: bool
-    corruption: Optional[SpanCorruption]
-    fresh_spans: bool = True  # else a window always has the same spans
-    notes_repeats: bool = True
-
-    @classmethod
-    def from_keys(cls, keys: Dict[str, Any], tokenizer: TextTokenizer, model_name: str) -> "Part":
-        """`keys` are the reader's, with a named part's own laid over them."""
-        template, spans = keys["source_template"], keys["span_corruption"]
-        labels = _labels(keys["target_labels"], tokenizer)
-        if template is not None and keys["source_field"] != "source":
-            raise InputError("`source_template` replaces `source_field`. Give only one of them.")
-        if spans is not None and (labels or keys["group_by_source"] or keys["target_suffix"]):
-            raise InputError(
-                "`span_corruption` makes its own targets, so it cannot go with `target_labels`, "
-                "`target_suffix` or `group_by_source`. Give each task a part of its own."
-            )
-        pair_format = PairFormat(
-            source_field=keys["source_field"],
-            target_fields=as_list(keys["target_field"]),
-            source_suffix=keys["source_suffix"],
-            target_suffixes=as_list(keys["target_suffix"]),
-            encoding=keys["encoding"],
-            quoting=keys["quoting"],
-            template=None if template is None else Template(template),
-            labels=labels,
-            needs_targets=spans is None,
+    def __init__(
+        self,
+        task: Task,
+        layout: Mapping[str, Any],
+        role: str,
+        tokenizer: TextTokenizer,
+        model_name: str,
+    ) -> None:
+        """`layout` holds those of the reader's keys that are not the task's."""
+        self.task, self.template, self.role, self.tokenizer = task, task.template, role, tokenizer
+        self.sources = SideEncoder("source", tokenizer, task.source_max_tokens, model_name)
+        self.targets = SideEncoder("target", tokenizer, task.target_max_tokens, model_name)
+        self.whole_targets = SideEncoder("target", tokenizer, None, model_name)
+        self.format = FileFormat(
+            source_field=layout["source_field"],
+            target_fields=as_list(layout["target_field"]),
+            source_suffix=layout["source_suffix"],
+            target_suffixes=as_list(layout["target_suffix"]),
+            encoding=layout["encoding"],
+            quoting=layout["quoting"],
+            sheet=layout["sheet"],
+            no_answer=task.no_answer,
+            labels=list(task.target_labels or ()),
         )
-        prefix = keys["source_prefix"] or ""
-        limits = keys["source_max_tokens"], keys["target_max_tokens"]
-        return cls(
-            pair_format,
-            prefix,
-            SideEncoder("source", tokenizer, limits[0], model_name),
-            SideEncoder("target", tokenizer, limits[1], model_name),
-            None if labels is None else list(dict.fromkeys(labels.values())),
-            keys["max_instances"],
-            keys["group_by_source"],
-            None if spans is None else SpanCorruption(spans, tokenizer, prefix, *limits),
-        )
+        # Beside a template, a `source_field` holds the source in one piece.
+        has_fields = layout["source_field"] in (None, "source")
+        self.fields = self.template.fields if self.template and has_fields else []
+        self.max_instances = None if role == PREDICTION else layout["max_instances"]
+        self.groups = role == SCORING and layout["group_by_source"]
+        self.corruption = None
+        if layout["span_corruption"] is not None and role != PREDICTION:
+            if task.target_labels or layout["target_suffix"]:
+                raise InputError(
+                    "`span_corruption` makes its own targets, so it cannot go with `target_labels` "
+                    "or `target_suffix`. Set them to null, or give each task a part of its own."
+                )
+            limits = task.source_max_tokens, task.target_max_tokens
+            sizes = (limit or _PRETRAINING_TOKENS for limit in limits)
+            spans = layout["span_corruption"]
+            self.corruption = SpanCorruption(spans, tokenizer, task.source_prefix, *sizes)
+        self.needs_targets = role != PREDICTION and self.corruption is None
+        _refuse_labels_that_look_alike(task.label_texts, tokenizer)
 
-    def for_training(self) -> "Part":
-        return replace(self, group_by_source=False, notes_repeats=False)
+    def entry(self, record: Any, path: str, line: int, needs_targets: bool) -> Entry:
+        """A record that has the template's fields is read by them, whatever the layout says."""
+        fields = self.template.fields if self.template and isinstance(record, dict) else []
+        fields = fields if all(name in record for name in fields) else self.fields
+        entry = self.format.entry(record, fields, path, line, needs_targets)
+        return entry if fields else entry._replace(is_whole=True)
 
-    def for_evaluation(self) -> "Part":
-        return replace(self, fresh_spans=False)
+    def pair(self, entry: Entry, needs_targets: bool) -> Pair:
+        segments = source_segments(entry, self.template)
+        references = [self.target_text(target) for target in entry.targets]
+        labels = self.task.target_labels
+        for stored, text in zip(entry.targets, references if labels and needs_targets else ()):
+            if labels and text not in labels.values():
+                raise InputError(
+                    f"{entry.place}: the target {excerpt(stored)} is not one of the "
+                    f"`target_labels`, {excerpt(', '.join(labels), 300)}. Add it, correct it, or "
+                    "set `target_labels` to null."
+                )
+        pair = Pair("".join(segments), references, entry.line, entry.path, entry.part, segments)
+        if self.corruption is None:
+            self.sources.check(self.segments(pair), entry.place)
+            self.targets.check(references[:needs_targets], entry.place)
+        if self.role == TRAINING and needs_targets:
+            return pair
+        pair = with_options(pair, entry, needs_targets)
+        if not (labels and references):
+            return pair
+        stored = (pair.carried or {}).get(str((self.format.target_fields or ["target"])[0]))
+        is_number = isinstance(stored, (int, float))
+        return pair._replace(label=stored if is_number else entry.targets[0].strip())
 
-    def for_prediction(self) -> "Part":
-        every_row = replace(self.format, needs_targets=False, prediction=True)
-        return replace(self.for_training(), format=every_row, max_instances=None, corruption=None)
+    def target_text(self, stored: str) -> str:
+        """What the model writes for a target."""
+        text, labels = self.tokenizer.without_end(stored), self.task.target_labels
+        if labels is None:
+            return text
+        return labels.get(stored.strip()) or labels.get(text.strip(), text.strip())
 
-    def pairs(self, paths: Sequence[str], summary: Optional[Summary] = None) -> Iterator[Pair]:
-        findings = summary.findings if summary else None
-        pairs: Iterator[Pair] = (p for path in paths for p in self.format.read(path, findings))
-        if self.corruption is not None:
-            on_line = summary.sides[0].add if summary else lambda *_: None
-            pairs = windows(pairs, self.sources.tokenizer, self.corruption.window, on_line)
-        elif self.group_by_source:
-            pairs = _grouped(pairs)
-        elif summary and self.notes_repeats:
-            pairs = summary.noting_repeats(pairs)
-        return islice(pairs, self.max_instances)
-
-    def summarize(self, name: Optional[str], paths: Sequence[str]) -> Summary:
-        """Read and encode everything once, so that a lazy loader meets no surprise hours later."""
-        summary = Summary(name, paths, self.sources, self.targets)
-        for chunk in in_chunks(self.pairs(paths, summary)):
-            summary.pairs += len(chunk)
-            for index, rows in enumerate([] if self.corruption else self._encode(chunk)):
-                for pair, row in zip(chunk, rows):
-                    text = pair.references[0] if index else self.prefix + pair.source
-                    summary.sides[index].add(text, row, pair)
-                    summary.longest[index] = max(summary.longest[index], len(row.ids))
-        if self.corruption is not None:
-            window = self.corruption.window
-            summary.longest = list(self.corruption.lengths(window))
-            summary.notes.append(f"Each pair is made from {window} tokens of running text.")
-        return summary
-
-    def source_segments(self, pair: Pair) -> List[str]:
+    def segments(self, pair: Pair) -> List[str]:
         first, *others = pair.segments or [pair.source]
-        return [self.prefix + first, *others]
+        return [self.task.source_prefix + first, *others]
 
-    def instances(self, pairs: List[Pair], longest: List[int]) -> Iterator[TextInstance]:
-        """Instances for pairs that a summary has covered."""
-        if self.corruption is not None:
-            return (self._corrupted(self.corruption, pair, longest) for pair in pairs)
-        return (
-            self.instance(pair, [row.ids for row in rows], longest)
-            for pair, *rows in zip(pairs, *self._encode(pairs))
-        )
+    def has_sentinels(self, side: Encoded) -> bool:
+        return not self.tokenizer.sentinel_ids.isdisjoint(side.ids)
 
-    def instance(self, pair: Pair, sides: Sequence[List[int]], longest: List[int]) -> TextInstance:
-        """`sides` are the source's ids and, if there is one, the target's."""
-        tokenizer = self.sources.tokenizer
-        fields: Dict[str, Field] = {
-            name: TokenIdsField(ids, tokenizer.pad_id)
-            for name, ids in zip(("source_tokens", "target_tokens"), sides)
+    def prompt(self, pair: Pair, source: Encoded) -> Prompt:
+        about: Dict[str, Any] = {
+            "source": pair.source,
+            "references": pair.references,
+            "part": pair.part,
+            "path": pair.path,
+            "line": pair.line,
+            "labels": self.task.target_labels,
+            "label": pair.label,
+            "no_answer": self.task.no_answer,
+            "choices": pair.choices,
+            "target_prefix": pair.target_prefix,
+            "carried": pair.carried or {},
+            "source_truncated": source.was_cut,
+            "keep_sentinels": self.task.writes_sentinels or self.has_sentinels(source),
+            "blank": not (pair.source.strip() or pair.tokens),
         }
-        fields["metadata"] = UnsizedMetadataField(
-            {
-                "source": pair.source,
-                "references": pair.references if len(sides) > 1 else [],
-                "part": pair.part,
-                "labels": self.labels,
-                "choices": pair.choices,
-                "target_prefix": pair.target_prefix,
-                "carried": pair.carried or {},
-                "tokenizer": tokenizer.fingerprint,
-                "longest": longest,
-                "blank": not (pair.source.strip() or pair.tokens),
-                "filler": pair.filler,
-            }
-        )
-        return TextInstance(fields)
+        return Prompt(source.ids, about)
 
-    def _encode(self, pairs: List[Pair]) -> List[List[Encoded]]:
-        sides = [self.sources.encode(list(map(self.source_segments, pairs)))]
-        if self.format.needs_targets:
+    def instance(self, pair: Pair, sides: Sequence[Encoded], longest: List[int]) -> TextInstance:
+        """`sides` are the source and, if there is one, the target."""
+        fields: Dict[str, Field] = {
+            name: TokenIdsField(side.ids, self.tokenizer.pad_id)
+            for name, side in zip(("source_tokens", "target_tokens"), sides)
+        }
+        about = self.prompt(pair, sides[0]).about
+        about.update(tokenizer=self.tokenizer.fingerprint, longest=longest, filler=pair.filler)
+        return TextInstance({**fields, "metadata": UnsizedMetadataField(about)})
+
+    def encode(self, pairs: Sequence[Pair]) -> List[Sequence[Encoded]]:
+        """The sides of each pair."""
+        sides = [self.sources.encode(list(map(self.segments, pairs)))]
+        if self.needs_targets:
             sides.append(self.targets.encode([pair.references[:1] for pair in pairs]))
-        return sides
+        return list(zip(*sides))
+
+    def instances(self, pairs: Sequence[Pair], longest: List[int]) -> List[TextInstance]:
+        if self.corruption is not None:
+            return [self._corrupted(self.corruption, pair, longest) for pair in pairs]
+        return [self.instance(*row, longest) for row in zip(pairs, self.encode(pairs))]
 
     def _corrupted(self, spans: SpanCorruption, pair: Pair, longest: List[int]) -> TextInstance:
-        draw = partial(spans.corrupt, pair.tokens)
-        if self.fresh_spans:
-            instance = self.instance(pair, draw(random.getrandbits(64)), longest)
-            instance.redraw = draw
-            return instance
-        sides = draw(zlib.crc32(bytes(pair.tokens)))
-        source = self.sources.tokenizer.decode(sides[:1], keep_sentinels=True)[0]
-        references = self.sources.tokenizer.decode(sides[1:])
-        return self.instance(pair._replace(source=source, references=references), sides, longest)
+        """Training draws other spans in each epoch, and scoring always the same."""
+        draw, is_fresh = partial(spans.corrupt, pair.tokens), self.role == TRAINING
+        sides = draw(random.getrandbits(64) if is_fresh else zlib.crc32(bytes(pair.tokens)))
+        if not is_fresh:
+            source, target = self.tokenizer.decode(sides, keep_sentinels=True)
+            pair = pair._replace(source=source, references=[target])
+        instance = self.instance(pair, [Encoded(ids, False) for ids in sides], longest)
+        instance.redraw = draw if is_fresh else None
+        return instance
 
 
-def _grouped(pairs: Iterable[Pair]) -> Iterator[Pair]:
-    """One pair for each source, with the references of all its rows."""
-    groups: Dict[str, Pair] = {}
-    for pair in pairs:
-        groups.setdefault(pair.source, pair._replace(references=[])).references.extend(
-            pair.references
-        )
-    yield from groups.values()
-
-
-def _labels(given: Any, tokenizer: TextTokenizer) -> Optional[Dict[str, str]]:
-    """`target_labels`, as a map from a stored target to its text."""
-    if given is None:
-        return None
-    items = given.items() if isinstance(given, dict) else zip(as_list(given), as_list(given))
-    # AllenNLP turns the text "None" into None, and `str` turns it back.
-    labels = {str(stored).strip(): str(text).strip() for stored, text in items}
-    texts = list(dict.fromkeys(labels.values()))
-    if len(texts) < 2 or not all(texts):
-        raise InputError(
-            f"`target_labels` is {given!r}. Give two or more texts, as in ['no', 'yes'], or what "
-            "the stored targets stand for, as in {'0': 'no', '1': 'yes'}."
-        )
-    seen: Dict[tuple, str] = {}
+def _refuse_labels_that_look_alike(texts: List[str], tokenizer: TextTokenizer) -> None:
+    seen: Dict[tuple, Optional[str]] = {}
     for text, ids in zip(texts, tokenizer.encode(texts)):
         if seen.setdefault(tuple(ids), text) != text:
             raise InputError(
                 f"The `target_labels` {seen[tuple(ids)]!r} and {text!r} have the same tokens, so "
                 "the model cannot tell them apart. Let them stand for other texts."
             )
-    return labels

@@ -1,53 +1,58 @@
-"""The `t5heads` dataset reader: checks, mixes, shards and tokenizes the parts of a data path."""
+"""The `t5heads` dataset reader: turns files and single records into what the model reads."""
 
 import copy
-import logging
-from dataclasses import replace
 from functools import partial
-from itertools import chain
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Set, Tuple, Union
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple, Union
 
 from allennlp.data import DatasetReader, Instance
 
-from allennlp_t5heads.checkpoints import tokenizer_and_prefix
+from allennlp_t5heads.checkpoints import tokenizer_and_task
+from allennlp_t5heads.checkpoints.bundle import write_base_task
 from allennlp_t5heads.data import mixing
-from allennlp_t5heads.data.encoding import SideEncoder
+from allennlp_t5heads.data.corruption import windows
+from allennlp_t5heads.data.formats import Entry
 from allennlp_t5heads.data.lines import DEFAULT_ENCODING
-from allennlp_t5heads.data.pairs import Pair, in_chunks
-from allennlp_t5heads.data.part import Part
+from allennlp_t5heads.data.pairs import Pair, Prompt, grouped, in_chunks
+from allennlp_t5heads.data.part import PREDICTION, SCORING, TRAINING, Part
 from allennlp_t5heads.data.paths import as_list, named_paths, plain
+from allennlp_t5heads.data.routing import Parts
 from allennlp_t5heads.data.summary import Summary
 from allennlp_t5heads.errors import InputError
 
-logger = logging.getLogger(__name__)
+Input = Union[str, Dict[str, Any], Pair]  # a text, a record, or what `pairs` yields
 
-Input = Union[str, Dict[str, Any], Pair]  # a text, a JSON record, or what `pairs` yields
+_INHERITED: Any = "the model's"  # the default of a key for which None is a value
 
 
 @DatasetReader.register("t5heads")
 class T5HeadsReader(DatasetReader):
-    """Reads tables, JSON, Parquet, parallel files and raw text. docs/data.md has the keys."""
+    """Reads for the task of `model_name`, under the keys given. docs/data.md has the keys."""
 
     def __init__(
         self,
         model_name: str,
         source_prefix: Optional[str] = None,
-        source_max_tokens: Optional[int] = 512,
-        target_max_tokens: Optional[int] = 512,
-        source_field: Union[int, str] = "source",
-        target_field: Union[int, str, list] = "target",
+        source_max_tokens: Any = _INHERITED,
+        target_max_tokens: Any = _INHERITED,
+        source_field: Union[int, str, None] = None,
+        target_field: Union[int, str, list, None] = None,
         source_suffix: Optional[str] = None,
         target_suffix: Union[str, list, None] = None,
         encoding: str = DEFAULT_ENCODING,
-        quoting: bool = False,
+        quoting: Optional[bool] = None,
         max_instances: Optional[int] = None,
         serialization_dir: Optional[str] = None,
-        source_template: Optional[str] = None,
-        target_labels: Any = None,
-        group_by_source: bool = False,
+        source_template: Any = _INHERITED,
+        target_labels: Any = _INHERITED,
+        group_by_source: bool = True,
         span_corruption: Any = None,
-        parts: Any = None,
+        parts: Any = _INHERITED,
         mixing_temperature: float = 1.0,
+        no_answer: Any = _INHERITED,
+        sheet: Optional[str] = None,
+        writes_sentinels: Any = _INHERITED,
     ) -> None:
         super().__init__(
             max_instances=max_instances,
@@ -57,96 +62,183 @@ class T5HeadsReader(DatasetReader):
         )
         if not mixing_temperature >= 1:
             raise InputError(f"`mixing_temperature` is {mixing_temperature}. Give 1 or more.")
-        self.tokenizer, source_prefix = tokenizer_and_prefix(
-            model_name, source_prefix, serialization_dir
-        )
+        self.tokenizer, self._inherited = tokenizer_and_task(model_name, serialization_dir)
+        self._model_name, self._temperature = str(model_name), mixing_temperature
         keys = dict(
             source_prefix=source_prefix,
+            source_template=source_template,
+            target_labels=target_labels,
             source_max_tokens=source_max_tokens,
             target_max_tokens=target_max_tokens,
+            no_answer=no_answer,
+            writes_sentinels=writes_sentinels,
+            parts=parts,
             source_field=source_field,
             target_field=target_field,
             source_suffix=source_suffix,
             target_suffix=target_suffix,
             encoding=encoding,
             quoting=quoting,
+            sheet=sheet,
             max_instances=max_instances,
-            source_template=source_template,
-            target_labels=plain(target_labels),
             group_by_source=group_by_source,
-            span_corruption=plain(span_corruption),
+            span_corruption=span_corruption,
         )
-        # Data outside any named part goes by the reader's own keys, under the name None.
-        self._parts = {
-            name: Part.from_keys({**keys, **own}, self.tokenizer, str(model_name))
-            for name, own in {None: {}, **_checked_parts(plain(parts), keys)}.items()
-        }
-        self._temperature: Optional[float] = mixing_temperature  # None: one part after another
-        self._summaries: Dict[Tuple, Summary] = {}
         self._longest = [0, 0]  # source and target; its copies for training and scoring share it
-        self._warned_of: Set[Optional[str]] = set()
+        self._set({key: plain(keys[key]) for key in keys if keys[key] is not _INHERITED}, TRAINING)
+
+    def _set(self, given: Dict[str, Any], role: str) -> None:
+        self._given, self._role, self.task = given, role, self._inherited.updated(given)
+        self._summaries: Dict[Tuple, Summary] = {}
+        self._met_parts: Set[Optional[str]] = set()
+        self._met_sentinels = False  # in a target whose source has no gap for them to name
+        make = partial(Part, role=role, tokenizer=self.tokenizer, model_name=self._model_name)
+        self.parts = Parts(self.task, given, make)
 
     @property
-    def source_prefix(self) -> str:
-        return self._parts[None].prefix
+    def keys(self) -> Dict[str, Any]:
+        """Its whole task and file layout, as the keys of a reader for any model."""
+        keys, given = {**self._given, **self.task.to_json()}, self._given.get("parts") or {}
+        parts = {name: {**given.get(name, {}), **own} for name, own in keys["parts"].items()}
+        return {**keys, "parts": parts or None}
 
-    @source_prefix.setter
-    def source_prefix(self, text: str) -> None:
-        self._parts = {**self._parts, None: replace(self._parts[None], prefix=text)}
+    def updated(self, **keys: Any) -> "T5HeadsReader":
+        """A copy with these of the reader's keys, for every part that does not set its own."""
+        return self._copy(self._role, **keys)
 
-    @property
-    def source_max_tokens(self) -> Optional[int]:
-        return self._parts[None].sources.max_tokens
+    def with_every_part(self, **keys: Any) -> "T5HeadsReader":
+        """A copy in which these keys replace also those that a part sets."""
+        parts = self.keys["parts"] or {}
+        return self.updated(**keys, parts={n: {**own, **keys} for n, own in parts.items()} or None)
 
-    @source_max_tokens.setter
-    def source_max_tokens(self, limit: Optional[int]) -> None:
-        """Sets it for every part."""
-        sources = SideEncoder("source", self.tokenizer, limit, self._parts[None].sources.model_name)
-        self._parts = {name: replace(part, sources=sources) for name, part in self._parts.items()}
+    def limited_to(self, max_instances: Optional[int]) -> "T5HeadsReader":
+        reader = self.with_every_part(max_instances=max_instances)
+        reader.max_instances = max_instances
+        return reader
 
-    @property
-    def labels(self) -> Optional[List[str]]:
-        """The texts of `target_labels`."""
-        return self._parts[None].labels
+    def with_parts_of(self, training_data: Any) -> "T5HeadsReader":
+        """Training data may name more parts than the config does. Those have no keys."""
+        given = self._given.get("parts")
+        if not (given and training_data):
+            return self
+        more = {name: given.get(name, {}) for name in named_paths(training_data) if name}
+        return self.updated(parts={**given, **more})
 
-    def labels_for(self, pair: Pair) -> Optional[List[str]]:
-        return self._part(pair.part).labels
-
-    def for_training(self) -> "T5HeadsReader":
-        """A copy that trains on every row, also on those that share a source."""
-        return self._copy(Part.for_training, self._temperature)
+    def learn_task(self, training_data: Any) -> Dict[str, Any]:
+        """The keys of the task that only its data can tell. The run's folder keeps them."""
+        self.summarize(training_data)
+        keys = {"writes_sentinels": True} if self._met_sentinels else {}
+        if keys and self.serialization_dir and self._place()[0] == 0:
+            write_base_task(Path(self.serialization_dir), self._inherited.updated(keys))
+        return keys
 
     def for_evaluation(self) -> "T5HeadsReader":
-        """A copy that reads each part once, and corrupts the same spans each time."""
-        return self._copy(Part.for_evaluation, None)
+        """A copy that reads each part once, and takes rows of one source for one example."""
+        return self._copy(SCORING)
 
     def for_prediction(self) -> "T5HeadsReader":
         """A copy that reads every row, needs no targets, and leaves them out of instances."""
-        reader = self._copy(Part.for_prediction, None)
+        reader = self._copy(PREDICTION)
         reader.max_instances, reader._longest = None, [0, 0]
         reader._set_distributed_info(None)
         return reader
 
+    def _copy(self, role: str, **keys: Any) -> "T5HeadsReader":
+        reader = copy.copy(self)
+        reader._set({**self._given, **keys}, role)
+        return reader
+
+    def to_pair(
+        self, source: Input, path: str = "", line: int = 0, part: Optional[str] = None
+    ) -> Pair:
+        """A text or a record as prediction reads it, in `part` unless it names its own."""
+        if isinstance(source, Pair):
+            return source
+        if isinstance(source, str):
+            entry = Entry([source], [], {}, path, line, is_whole=True, part=part)
+        else:
+            entry = self.parts.entry(source, path, line, needs_targets=False, name=part)
+        return self.parts.pair(entry, needs_targets=False)
+
+    def with_target(self, pair: Pair, target: Union[str, Sequence[str], None]) -> Pair:
+        """With a target or a list of references, given as the data would store them."""
+        texts = map(self.parts[pair.part].target_text, as_list(target))
+        return pair._replace(references=list(texts))
+
+    def prompts(self, sources: Sequence[Input]) -> List[Prompt]:
+        """With the prefix and the template, within the task's limit. Warns of what is lost."""
+
+        def encode(part: Part, pairs: List[Pair]) -> Iterator[Prompt]:
+            rows = part.sources.encode_and_warn(list(map(part.segments, pairs)))
+            return map(part.prompt, pairs, rows)
+
+        return self.parts.map(encode, list(map(self.to_pair, sources)))
+
+    def encode_sources(self, texts: Sequence[Input]) -> List[List[int]]:
+        return [list(prompt.ids) for prompt in self.prompts(texts)]
+
+    def encode_targets(self, texts: Sequence[str]) -> List[List[int]]:
+        """Ids within the task's limit. Warns of what is lost."""
+        return [row.ids for row in self.parts[None].targets.encode_and_warn([[t] for t in texts])]
+
+    def target_ids(self, pairs: Sequence[Pair], whole: bool = False) -> List[List[int]]:
+        """Each pair's first reference, `whole` or within its part's limit."""
+
+        def encode(part: Part, own: List[Pair]) -> List[List[int]]:
+            encoder = part.whole_targets if whole else part.targets
+            return [row.ids for row in encoder.encode_and_warn([p.references[:1] for p in own])]
+
+        return self.parts.map(encode, pairs)
+
+    def text_to_instance(  # type: ignore[override]
+        self, source: Input, target: Union[str, Sequence[str], None] = None
+    ) -> Instance:
+        """An instance for a source and, if given, a target or a list of references."""
+        pair = self.with_target(self.to_pair(source), target)
+        part = self.parts[pair.part]
+        sides = part.sources.encode_and_warn([part.segments(pair)])
+        sides += part.targets.encode_and_warn([[text] for text in pair.references[:1]])
+        return part.instance(pair, sides, [*(len(side.ids) for side in sides), 0][:2])
+
     def summarize(self, data_path: Any) -> List[Summary]:
         """Check the whole of each part, and log what was found. Each is read for this only once."""
         paths = named_paths(data_path)
-        absent = [name for name in self._parts if name is not None and name not in paths]
-        if absent and self._temperature is not None:
-            raise InputError(
-                f"The reader has a part {absent[0]!r}, but the data path gives it no data. Name "
-                f"each part's files, as in {{{absent[0]}: 'train.tsv'}}, or remove the part."
-            )
         keys = [(name, *files) for name, files in paths.items()]
-        new = [key for key in keys if key not in self._summaries]
-        for key in new:
-            self._summaries[key] = summary = self._part(key[0]).summarize(key[0], paths[key[0]])
-            self._longest[:] = map(max, self._longest, summary.longest)
+        new = {key: self._summary(key[0], key[1:]) for key in keys if key not in self._summaries}
+        for name in (self._given.get("parts") or ()) if self._role == TRAINING else ():
+            if name not in self._met_parts:
+                raise InputError(
+                    f"The reader has a part {name!r}, but the data path gives it no data. Name "
+                    f"each part's files, as in {{{name}: 'train.tsv'}}, or remove the part."
+                )
+        self._summaries.update(new)
         summaries = [self._summaries[key] for key in keys]
-        counts = mixing.draws([summary.pairs for summary in summaries], self._temperature or 1)
+        temperature = self._temperature if self._role == TRAINING else 1
+        counts = mixing.draws([summary.pairs for summary in summaries], temperature)
         for key, summary, count in zip(keys, summaries, counts):
             if key in new and self._place()[::2] == (0, 0):
                 summary.log(drawn=count)
         return summaries
+
+    def _summary(self, name: Optional[str], paths: Sequence[Any]) -> Summary:
+        """Read and encode everything once, so that a lazy loader meets no surprise hours later."""
+        part = self.parts[name or self.parts.default]
+        summary = Summary(name, paths, part.sources, part.targets)
+        for chunk in in_chunks(self._pairs_of(name, paths, summary)):
+            summary.pairs += len(chunk)
+            self._met_parts.update(pair.part for pair in chunk)
+            encoded = [] if part.corruption else self.parts.map(Part.encode, chunk)
+            for pair, sides in zip(chunk, encoded):
+                texts = "".join(self.parts[pair.part].segments(pair)), *pair.references[:1]
+                for index, (text, side) in enumerate(zip(texts, sides)):
+                    summary.sides[index].add(text, side, pair)
+                    self._longest[index] = max(self._longest[index], len(side.ids))
+                self._met_sentinels |= [part.has_sentinels(side) for side in sides] == [False, True]
+        if part.corruption is not None:
+            window = part.corruption.window
+            self._longest[:] = map(max, self._longest, part.corruption.lengths(window))
+            summary.notes.append(f"Each pair is made from {window} tokens of running text.")
+        return summary
 
     def pairs(self, path: Any) -> Iterator[Pair]:
         """All the pairs of a data path as text, without the prefix."""
@@ -160,76 +252,34 @@ class T5HeadsReader(DatasetReader):
 
     def _read(self, file_path: Any) -> Iterator[Instance]:
         for chunk in in_chunks(mixing.share(self.pairs(file_path), *self._place())):
-            instances = {
-                name: self._part(name).instances(
-                    [p for p in chunk if p.part == name], self._longest
-                )
-                for name in dict.fromkeys(pair.part for pair in chunk)
-            }
-            yield from (next(instances[pair.part]) for pair in chunk)
+            yield from self.parts.map(partial(Part.instances, longest=self._longest), chunk)
 
-    def to_pair(self, source: Input) -> Pair:
-        """A source as prediction reads it. A record may name its "part"."""
-        if isinstance(source, Pair):
-            return source
-        name = source.get("part") if isinstance(source, dict) and len(self._parts) > 1 else None
-        if name is not None and name not in list(self._parts):
-            raise InputError(f'An input has the "part" {name!r}, but the parts are {self._names}.')
-        pair_format = replace(self._part(name).format, needs_targets=False, prediction=True)
-        read: Any = pair_format.from_text if isinstance(source, str) else pair_format.from_record
-        return read(source)._replace(part=name)
+    def _pairs_of(
+        self, name: Optional[str], paths: Sequence[str], summary: Optional[Summary] = None
+    ) -> Iterator[Pair]:
+        """The pairs of the part `name`, but for rows that name another."""
+        part = self.parts[name or self.parts.default]
+        needs_targets, findings = part.needs_targets, summary.findings if summary else None
+        may_name_parts = self.task.parts and part.corruption is None
+        route = partial(self.parts.entry, needs_targets=needs_targets) if may_name_parts else None
+        how = part.fields, findings, needs_targets, self._role == PREDICTION, route
 
-    def text_to_instance(  # type: ignore[override]
-        self, source: Input, target: Union[str, Sequence[str], None] = None
-    ) -> Instance:
-        """An instance for a source and, if given, a target or a list of references."""
-        pair = self.to_pair(source)._replace(references=as_list(target))
-        sides = self.encode_sources([pair]) + self.encode_targets(pair.references[:1])
-        return self._part(pair.part).instance(pair, sides, list(map(len, [*sides, ()][:2])))
+        def pair(entry: Entry) -> Pair:
+            if entry.part is None:
+                entry = entry._replace(part=name, is_whole=entry.is_whole or not part.fields)
+            return self.parts.pair(entry, needs_targets)
 
-    def json_to_instance(self, record: Any) -> Instance:
-        """An instance for a line of `allennlp predict`."""
-        if isinstance(record, str):
-            raise InputError(f'An input is the text {record[:80]!r}. Write {{"source": "..."}}.')
-        return self.text_to_instance(record)
-
-    def encode_sources(self, texts: Sequence[Input]) -> List[List[int]]:
-        """Ids with the prefix and template, cut to `source_max_tokens`. Warns of what is lost."""
-        pairs = list(map(self.to_pair, texts))
-        rows = {}
-        for name in dict.fromkeys(pair.part for pair in pairs):
-            part = self._part(name)
-            segments = [part.source_segments(pair) for pair in pairs if pair.part == name]
-            rows[name] = iter(part.sources.encode_and_warn(segments))
-        return [next(rows[pair.part]) for pair in pairs]
-
-    def encode_targets(self, texts: Sequence[str]) -> List[List[int]]:
-        """Ids cut to `target_max_tokens`. Warns of what is lost."""
-        return self._parts[None].targets.encode_and_warn([[text] for text in texts])
-
-    @property
-    def _names(self) -> str:
-        return ", ".join(filter(None, self._parts))
-
-    def _part(self, name: Optional[str]) -> Part:
-        if name is not None and name in self._parts:
-            return self._parts[name]
-        default = self._parts[None]
-        marked = [key for key, part in self._parts.items() if part.prefix or part.format.template]
-        if marked and None not in marked and name not in self._warned_of:
-            self._warned_of.add(name)
-            logger.warning(
-                f"The input is in none of the parts ({self._names}), so it gets no prefix. Add "
-                f'"part": "{marked[0]}" to a JSON line, write a data path as '
-                f'\'{{"{marked[0]}": "FILE"}}\', or give --prefix.'
-            )
-        return default
-
-    def _pairs_of(self, name: Optional[str], paths: List[str]) -> Iterator[Pair]:
-        return (pair._replace(part=name) for pair in self._part(name).pairs(paths))
+        pairs: Iterator[Pair] = (pair(e) for path in paths for e in part.format.read(path, *how))
+        if part.corruption is not None:
+            on_line = summary.sides[0].add if summary else lambda *_: None
+            cut = windows(pairs, self.tokenizer, part.corruption.window, on_line)
+            pairs = (window._replace(part=name or self.parts.default) for window in cut)
+        elif part.groups:
+            pairs = grouped(pairs)
+        return islice(pairs, part.max_instances)
 
     def _combine(self, readers: Sequence[mixing.PartReader], sizes: List[int]) -> Iterator[Pair]:
-        if self._temperature is None or len(readers) == 1:
+        if self._role != TRAINING or len(readers) == 1:
             return chain.from_iterable(read() for read in readers)
         return mixing.mixed(readers, sizes, self._temperature)
 
@@ -239,23 +289,3 @@ class T5HeadsReader(DatasetReader):
         rank = (ranks.global_rank, ranks.world_size) if ranks else (0, 1)
         worker = (workers.id, workers.num_workers) if workers else (0, 1)
         return (*rank, *worker)
-
-    def _copy(self, adapt: Callable[[Part], Part], temperature: Optional[float]) -> "T5HeadsReader":
-        reader = copy.copy(self)
-        reader._parts = {name: adapt(part) for name, part in self._parts.items()}
-        reader._temperature, reader._summaries = temperature, {}
-        return reader
-
-
-def _checked_parts(parts: Any, keys: Dict[str, Any]) -> Dict[Optional[str], Dict[str, Any]]:
-    parts = {} if parts is None else parts
-    if not isinstance(parts, dict) or not all(isinstance(own, dict) for own in parts.values()):
-        raise InputError(f"`parts` is {parts!r}. Write it as {{de: {{source_prefix: '...'}}}}.")
-    for name, own in parts.items():
-        for key in own.keys() - keys.keys():
-            raise InputError(f"`parts.{name}.{key}` is not a key. A part takes {', '.join(keys)}.")
-    # A part's own field or template replaces whichever of the two it would inherit.
-    neither = {"source_field": "source", "source_template": None}
-    return {
-        name: {**neither, **own} if own.keys() & neither else own for name, own in parts.items()
-    }

@@ -24,7 +24,8 @@ class OutputNotices:
         self._limit = f"max_steps ({options.max_steps} tokens)"
         if options.extra_steps is not None:
             self._limit += f" or extra_steps ({options.extra_steps} past the source's length)"
-        if not all(self._sentinels.isdisjoint(output.tokens) for output in best):
+        hiding = (output for output in best if "<extra_id_" not in output.text)
+        if not all(self._sentinels.isdisjoint(output.tokens) for output in hiding):
             self._sentinels = frozenset()  # Once is enough.
             logger.warning(
                 "The model answers with tokens such as <extra_id_0>, as one does that was only "

@@ -6,26 +6,30 @@ Parts are mixed and spans redrawn in training only, and rows are grouped in scor
 from typing import Any, Callable
 
 
-def _in_role(reader: Any, role: str, *data_paths: Any) -> Any:
-    if not hasattr(reader, "for_evaluation"):
-        return reader
-    reader = getattr(reader, role)()
-    # Checked here, the data is not checked again by each loader worker in each epoch.
-    for path in data_paths:
-        if path is not None:
-            reader.summarize(path)
-    return reader
+def _is_ours(reader: Any) -> bool:
+    return hasattr(reader, "for_evaluation")
 
 
 def build_training(stock: Callable, cls: type, *args: Any, **keys: Any) -> Any:
-    if "dataset_reader" in keys:
-        reader, scoring = keys["dataset_reader"], keys.get("validation_dataset_reader")
-        scored = keys.get("validation_data_path"), keys.get("test_data_path")
-        keys["dataset_reader"] = _in_role(reader, "for_training", keys["train_data_path"])
-        keys["validation_dataset_reader"] = _in_role(scoring or reader, "for_evaluation", *scored)
+    """Data that is checked here is not checked again by each loader worker in each epoch."""
+    reader: Any = keys.get("dataset_reader")
+    data, learnt = keys.get("train_data_path"), {}
+    scoring = keys.get("validation_dataset_reader") or reader
+    if _is_ours(reader):
+        keys["dataset_reader"] = reader = reader.with_parts_of(data)
+        learnt = reader.learn_task(data)
+    if _is_ours(scoring):
+        scoring = scoring.with_parts_of(data).updated(**learnt).for_evaluation()
+        for path in filter(None, map(keys.get, ("validation_data_path", "test_data_path"))):
+            scoring.summarize(path)
+        keys["validation_dataset_reader"] = scoring
     return stock(cls, *args, **keys)
 
 
-def load_readers(stock: Callable, *args: Any) -> Any:
-    reader, scoring = stock(*args)
-    return reader, _in_role(scoring, "for_evaluation")
+def load_readers(stock: Callable, config: Any, *args: Any) -> Any:
+    """A saved model scores all that it is given, whatever `max_instances` it trained with."""
+    data = config.params.get("train_data_path")
+    reader, scoring = stock(config, *args)
+    if _is_ours(scoring):
+        scoring = scoring.with_parts_of(data).limited_to(None).for_evaluation()
+    return reader, scoring

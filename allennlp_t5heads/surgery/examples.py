@@ -27,11 +27,11 @@ from allennlp.common.util import int_to_device
 from torch import Tensor
 from tqdm import tqdm
 
+from allennlp_t5heads.answers import answers, questions
 from allennlp_t5heads.attention.site import Probe
 from allennlp_t5heads.checkpoints import Checkpoint
-from allennlp_t5heads.data.pairs import Pair
+from allennlp_t5heads.data.pairs import Pair, Prompt
 from allennlp_t5heads.data.reader import T5HeadsReader
-from allennlp_t5heads.decoding.jobs import Request
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
@@ -46,7 +46,6 @@ MAX_PAIRS = 320
 BATCH_SIZE = 16
 
 _HELD_OUT = 5  # one source in so many
-_STOCK_READER_KEYS = ("source_prefix", "source_max_tokens", "target_max_tokens")
 
 Item = TypeVar("Item")
 Ids = List[int]
@@ -71,9 +70,9 @@ class Batch(NamedTuple):
 class Examples:
     """A fixed random sample of some data, as one checkpoint's token ids.
 
-    `data` is a data path, or an iterable of (source, target) pairs or of sources. With sources
-    alone, the checkpoint's greedy outputs are the targets. The keys in `reader` replace those of
-    the checkpoint's dataset reader.
+    `data` is a data path, or an iterable of records, of (source, target) pairs or of sources. With
+    sources alone, the checkpoint's greedy answers are the targets. The keys in `reader` replace
+    those of the checkpoint's dataset reader.
     """
 
     def __init__(
@@ -98,8 +97,8 @@ class Examples:
         reader = T5HeadsReader.from_params(Params(copy.deepcopy(keys)), model_name=checkpoint)
         is_path = isinstance(data, (str, os.PathLike, dict))
         blocks = (keys, *(keys.get("parts") or {}).values())
-        if is_path and any(block.get("span_corruption") for block in blocks):
-            instances = _sample(reader.for_evaluation().read(data), max_pairs)
+        if is_path and any(block.get("span_corruption") is not None for block in blocks):
+            instances = _sample(reader.for_evaluation().limited_to(None).read(data), max_pairs)
             self.pairs = [
                 (list(row["source_tokens"].token_ids), list(row["target_tokens"].token_ids))
                 for row in instances
@@ -110,14 +109,14 @@ class Examples:
         chosen = _usable(_sample((row for row in rows if row.source.strip()), max_pairs))
         if not chosen:
             raise InputError(f"{data if is_path else 'The data'} holds no source text.")
-        sources = reader.encode_sources(chosen)
+        prompts = reader.prompts(chosen)
         if chosen[0].references:
-            targets = reader.encode_targets([row.references[0] for row in chosen])
+            targets = reader.target_ids(chosen)
         else:
             logger.info("The data has no targets, so the model's own outputs stand in for them.")
             self.targets_are_outputs = True
-            targets = self._outputs(checkpoint, sources)
-        self.pairs = list(zip(sources, targets))
+            targets = self._outputs(checkpoint, prompts)
+        self.pairs = [(list(prompt.ids), target) for prompt, target in zip(prompts, targets)]
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -169,23 +168,24 @@ class Examples:
         examples.pairs = pairs
         return examples
 
-    def _outputs(self, checkpoint: Checkpoint, sources: List[Ids]) -> List[Ids]:
+    def _outputs(self, checkpoint: Checkpoint, prompts: List[Prompt]) -> List[Ids]:
         module = self.load(checkpoint)
         limit = module.decoder.positions.limit or SearchOptions.max_steps
         options = SearchOptions(beam_size=1, max_steps=min(limit, SearchOptions.max_steps))
-        requests = [Request(source, options) for source in sources]
         scheduler = Scheduler(module, checkpoint.tokenizer)
-        with tqdm(None, "Targets", len(sources), leave=False, unit=" lines", disable=None) as bar:
-            return [outputs[0].tokens for outputs in scheduler.run(requests, bar.update)]
+        with tqdm(None, "Targets", len(prompts), leave=False, unit=" lines", disable=None) as bar:
+            found = answers(
+                questions(prompts, options), lambda asked: scheduler.run(asked, bar.update)
+            )
+        return [answer.outputs[0].tokens for answer in found]
 
 
 def reader_keys_of(checkpoint: Checkpoint) -> Dict[str, Any]:
-    """The keys for our reader that make it read as the checkpoint's own does."""
+    """How the checkpoint's own reader finds the texts in a file."""
     config = checkpoint.config
-    keys = dict(config.get("validation_dataset_reader") or config["dataset_reader"])
-    if keys.pop("type", None) != "t5heads":
-        keys = {key: keys[key] for key in _STOCK_READER_KEYS if key in keys}
-    return {key: keys[key] for key in keys if key not in ("model_name", "max_instances")}
+    keys = config.get("validation_dataset_reader") or config["dataset_reader"]
+    left_out = ("type", "model_name", "max_instances") if keys.get("type") == "t5heads" else keys
+    return {key: keys[key] for key in keys if key not in left_out}
 
 
 def progress(batches: Iterable[Item], description: str, total: int) -> Iterable[Item]:
@@ -199,10 +199,11 @@ def _sample(items: Iterable[Item], count: int) -> List[Item]:
 
 
 def _as_pair(reader: T5HeadsReader, item: Any) -> Pair:
-    texts = list(item) if isinstance(item, (tuple, list)) and len(item) == 2 else [item]
-    if not all(isinstance(text, str) for text in texts):
+    source, *targets = item if isinstance(item, (tuple, list)) and len(item) == 2 else [item]
+    if not isinstance(source, (str, dict)) or not all(isinstance(text, str) for text in targets):
         raise InputError(f"The data holds {item!r}, which is neither a text nor a pair of texts.")
-    return reader.to_pair(texts[0])._replace(references=list(filter(str.strip, texts[1:])))
+    pair = reader.to_pair(source)
+    return reader.with_target(pair, list(filter(str.strip, targets))) if targets else pair
 
 
 def _usable(rows: List[Pair]) -> List[Pair]:

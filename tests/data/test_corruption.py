@@ -88,7 +88,7 @@ def test_spans_are_new_in_each_epoch_of_training_and_fixed_for_scoring(make_read
         loader = make_loader(reader, path, batch_size=99, **loading)
         return [[b["target_tokens"]["tokens"]["token_ids"].tolist() for b in loader] for _ in "12"]
 
-    first, second = two_epochs(reader.for_training())
+    first, second = two_epochs(reader)
     assert first != second
     first, second = two_epochs(reader.for_evaluation())
     assert first == second

@@ -61,7 +61,7 @@ def test_each_part_has_its_own_keys_and_is_spread_over_the_epoch(make_reader, da
 
 def test_temperature_repeats_small_parts_in_training_alone(make_reader, data):
     reader = make_reader(parts=PARTS, mixing_temperature=2)
-    counts = Counter(sources(reader.for_training().read(data)))
+    counts = Counter(sources(reader.read(data)))
     # The square roots of 25 and 4 are as 25 to 10.
     assert [counts[f"s{n}"] for n in range(4)] == [2, 3, 2, 3] and sum(counts.values()) == 35
     assert len(list(reader.for_evaluation().read(data))) == 29
@@ -87,7 +87,7 @@ def test_missing_and_unknown_parts(make_reader, data, caplog):
     with pytest.raises(InputError, match="part 'small' has no data"):
         next(reader.read({**data, "small": []}))
     with pytest.raises(InputError, match="'bgi', but the parts are big, small"):
-        reader.json_to_instance({"part": "bgi", "source": "a"})
+        reader.text_to_instance({"part": "bgi", "source": "a"})
     assert len(list(reader.for_evaluation().read({"big": data["big"]}))) == 25
     assert "gets no prefix" not in caplog.text
     reader.encode_sources(["a"])

@@ -178,9 +178,9 @@ def test_json_lines_for_prediction(make_reader):
     reader = make_reader(source_field="t.en", source_prefix="say: ")
     expected = reader.tokenizer.encode(["say: a 7"])[0]
     for record in ({"t": {"en": "a 7"}}, {"source": ["a", 7]}):
-        assert list(reader.json_to_instance(record)["source_tokens"].token_ids) == expected
+        assert list(reader.text_to_instance(record)["source_tokens"].token_ids) == expected
     with pytest.raises(InputError, match="Its fields are: text"):
-        reader.json_to_instance({"text": "a"})
+        reader.text_to_instance({"text": "a"})
 
 
 def test_texts_from_no_file_warn_of_losses(make_reader, caplog):

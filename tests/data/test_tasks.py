@@ -119,7 +119,7 @@ def test_rows_of_one_source_are_grouped_for_scoring_and_all_trained_on(make_read
     reader = make_reader(group_by_source=True)
     grouped = [pair[:2] for pair in reader.for_evaluation().pairs(path)]
     assert grouped == [("a", ["x", "z"]), ("b", ["y", "y"])]
-    assert len(list(reader.for_training().read(path))) == 4
+    assert len(list(reader.read(path))) == 4
 
 
 def test_a_record_brings_choices_a_prefix_and_its_other_keys(make_reader, write):
@@ -127,7 +127,7 @@ def test_a_record_brings_choices_a_prefix_and_its_other_keys(make_reader, write)
     others = {"id": 7, "weight": 0.5, "tags": {"a": [True, None]}, "target": {"odd": 1}}
     record = {"source": "a", "choices": ["b", "c"], "target_prefix": "d", **others}
     for instance in [
-        reader.json_to_instance(record),
+        reader.text_to_instance(record),
         *reader.read(write(json.dumps(record), "a.json")),
     ]:
         about = instance["metadata"]
@@ -136,4 +136,4 @@ def test_a_record_brings_choices_a_prefix_and_its_other_keys(make_reader, write)
     (instance,) = reader.read(write("id\tsource\n007\ta\n"))
     assert instance["metadata"]["carried"] == {"id": "007"}
     with pytest.raises(InputError, match='"choices" must be a list'):
-        reader.json_to_instance({"source": "a", "choices": "b"})
+        reader.text_to_instance({"source": "a", "choices": "b"})

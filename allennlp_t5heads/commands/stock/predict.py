@@ -90,10 +90,10 @@ class _Manager(predict._PredictManager):
             if line.strip():
                 try:
                     record = self._predictor.load_line(line)
-                    if type(self._predictor) is T5HeadsPredictor:
-                        self._predictor.reader.to_pair(record)  # It lacks no field.
                 except (InputError, ValueError, RecursionError) as error:
                     raise InputError(f"{self._input_file}, line {number}: {error}") from error
+                if type(self._predictor) is T5HeadsPredictor:
+                    self._predictor.reader.to_pair(record, self._input_file, number)
                 yield record
 
     def _lines(self) -> Iterator[str]:
