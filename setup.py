@@ -19,6 +19,7 @@ BOTH_STACKS = [
     "rouge-score>=0.1.2",
     "sacrebleu>=2.0",
     "safetensors",
+    "scipy>=1.4",
     "sentencepiece",
     "setuptools<81",  # allennlp-models imports py-rouge, which needs pkg_resources
     "tokenizers",

@@ -11,6 +11,7 @@ ROWS = [
     "__init__",
     "patches",
     "commands testing",
+    "evaluation",
     "predictor model stock_model assembly t5_module",
     "analysis surgery",
     "answers",

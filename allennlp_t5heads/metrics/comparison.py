@@ -1,6 +1,6 @@
 """Two models' scores on the same examples, with a paired bootstrap of their differences."""
 
-from typing import Dict, List, NamedTuple, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 import numpy
 
@@ -24,8 +24,32 @@ class Difference(NamedTuple):
 class Comparison(NamedTuple):
     scores: Dict[str, Difference]
     examples: int
-    agreement: float  # the percentage of examples with the same prediction
+    agreement: Optional[float]  # the percentage of equal answers; None without predictions
     same_tokens: bool  # else both perplexities are for each of the first model's tokens
+
+    def table(self) -> str:
+        rows = [("", "first", "second", "difference", "95% interval", "p", "better")]
+        for name, (first, second, low, high, p) in self.scores.items():
+            gains = (second > first) != name.endswith("perplexity")
+            better = "unclear" if p >= 0.05 else "second" if gains else "first"
+            numbers = _shown(first), _shown(second), _shown(second - first, "+")
+            interval = f"{_shown(low, '+')} to {_shown(high, '+')}"
+            rows.append((name, *numbers, interval, f"{p:.3f}", better))
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+            for name, *cells in rows
+        ]
+        lines += ["", f"Examples: {self.examples:,}."]
+        if self.agreement is not None:
+            lines[-1] += f" The two give the same answer to {self.agreement:.1f}%."
+        if not self.same_tokens:
+            lines.append("Their tokens differ, so both perplexities are per token of the first.")
+        return "\n".join(lines)
+
+
+def _shown(score: float, sign: str = "") -> str:
+    return f"{score:{sign}.2f}" if abs(score) < 1e5 else f"{score:{sign}.1e}"
 
 
 def compare(
@@ -53,10 +77,12 @@ def compare(
         draw = {part: generator.choice(size, size) for part, size in sizes.items()}
         for name, drawn in gains.items():
             drawn.append(others[name].value(draw) - ones[name].value(draw))
+    answers = [[e.about.get("predicted_label") or e.answer for e in pair] for pair in pairs]
+    agreement = 100 * sum(one == other for one, other in answers) / len(pairs)
     return Comparison(
         {name: _difference(ones[name], others[name], sorted(gains[name])) for name in gains},
         len(pairs),
-        100 * sum(one.answer == other.answer for one, other in pairs) / len(pairs),
+        agreement if scorer.needs_predictions else None,
         all(one.tokens == other.tokens for one, other in pairs),
     )
 

@@ -57,21 +57,23 @@ class Scorer:
             measures.make_bleu(bleu_tokenizer)  # Fail now, rather than after the first epoch.
         self.names, self.settings = list(names), Settings(bleu_tokenizer, rouge_stemming)
         self.needs_predictions = bool(names)
+        self.examples: List[Example] = []  # since the last reset
+        self.scored: List[Example] = []  # behind the latest scores
         self.signatures: Dict[str, str] = {}  # of the latest scores
-        self._examples: List[Example] = []
 
     def add(self, examples: Sequence[Example]) -> None:
-        self._examples += [example for example in examples if example.references]
+        self.examples += [example for example in examples if example.references]
 
     def get_metric(self, reset: bool = False) -> Dict[str, float]:
         """The scores on `reset`, which all ranks must ask for together; else nothing."""
         if not reset:
             return {}
-        examples = [example for share in _from_all_ranks(self._examples) for example in share]
-        self._examples = []
-        scores = self.measure(examples)
+        self.scored = [example for share in _from_all_ranks(self.examples) for example in share]
+        self.examples = []
+        scores = self.measure(self.scored)
         self.signatures = {name: score.signature for name, score in scores.items()}
-        logger.info("Signatures: %s", {name: s for name, s in self.signatures.items() if s})
+        for name in filter(self.signatures.get, scores):
+            logger.info("%s|%s", name, self.signatures[name])
         return {name: score.value() for name, score in scores.items()}
 
     def measure(self, examples: Sequence[Example]) -> Dict[str, Score]:

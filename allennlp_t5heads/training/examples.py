@@ -1,6 +1,6 @@
 """A batch as text: each source with the model's prediction and the references."""
 
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Any, Dict, List, Sequence
 
 import torch
 from allennlp.data import TensorDict
@@ -8,21 +8,11 @@ from allennlp.nn.util import get_token_ids_from_text_field_tensors
 
 
 @torch.no_grad()
-def examples_in(
-    model: Any, batch: TensorDict, output: Optional[Dict[str, Any]] = None
-) -> List[Dict[str, Any]]:
-    """Searches unless `output`, the model's output for this batch, holds predictions."""
-    if output is None or "predictions" not in output:
-        output = model(source_tokens=batch["source_tokens"], metadata=batch.get("metadata"))
-    predictions = model.make_output_human_readable(dict(output))["predicted_text"]
+def examples_in(model: Any, batch: TensorDict) -> List[Dict[str, Any]]:
+    output = model(source_tokens=batch["source_tokens"], metadata=batch.get("metadata"))
     return [
-        {
-            **about.get("carried", {}),
-            "source": about["source"],
-            "prediction": prediction,
-            "references": about["references"],
-        }
-        for about, prediction in zip(_metadata(model, batch), predictions)
+        {"source": about["source"], "prediction": text, "references": about["references"]}
+        for about, text in zip(_metadata(model, batch), output["predicted_text"])
     ]
 
 

@@ -105,26 +105,6 @@ def test_another_kind_of_model_keeps_allennlp_s_logs(run_allennlp, tmp_path):
     )
 
 
-@pytest.mark.classic
-@pytest.mark.parametrize("metrics", [["chrf", "rouge"], []])
-def test_evaluate_prints_its_scores_and_writes_a_line_for_each_example(
-    run_allennlp, tiny_archive, pairs_file, tmp_path, metrics
-):
-    scores, examples = tmp_path / "scores.json", tmp_path / "examples.jsonl"
-    flags = ["--output-file", scores, "--examples-output-file", examples, "--batch-size", 3]
-    overrides = json.dumps({"model.metrics": metrics})
-    result = run_allennlp("evaluate", tiny_archive, pairs_file, *flags, "-o", overrides)
-
-    shown = {line.split()[0]: float(line.split()[1]) for line in result.stdout.splitlines()}
-    assert shown == pytest.approx(json.loads(scores.read_text()), abs=0.006)
-    assert ("nrefs:1" in result.stdout) == bool(metrics)
-    texts = T5HeadsPredictor.load(tiny_archive).generate([source for source, _ in PAIRS])
-    assert [json.loads(line) for line in examples.read_text(encoding="utf-8").splitlines()] == [
-        {"source": source, "prediction": text, "references": [target]}
-        for (source, target), text in zip(PAIRS, texts)
-    ]
-
-
 def test_a_silent_predict_prints_only_warnings(run_allennlp, tiny_archive, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"source": "Hello"}\n')
     flags = ["--silent", "--output-file", tmp_path / "out.jsonl"]

@@ -1,106 +1,160 @@
-"""`allennlp evaluate`, which prints its scores and can write a line for each example."""
+"""`allennlp evaluate`, which prints its scores and shows where a model fails."""
 
 import argparse
 import json
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import logging
+from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Dict, Iterator, List, Optional
-from unittest import mock
+from typing import Any, Dict, List, Optional
 
-from allennlp.commands import evaluate
-from allennlp.evaluation.serializers import serializers
-from allennlp.training.util import get_batch_size
-from tqdm import tqdm
+from allennlp.common.params import parse_overrides
+from allennlp.common.util import prepare_environment
+from allennlp.data import DataLoader
+from allennlp.evaluation import Evaluator
+from allennlp.evaluation.serializers import SimpleSerializer
+from allennlp.models.archival import Archive
 
+from allennlp_t5heads.analysis.confusions import confusion_figure, confusions_by_part
+from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
+from allennlp_t5heads.commands.analysis_options import PLOT_SUFFIXES
 from allennlp_t5heads.commands.stock.config import check_counts
 from allennlp_t5heads.commands.stock.shared import files_read, open_model, output_file
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import refuse_to_overwrite
+from allennlp_t5heads.evaluation import limited_as_asked, progress, whole_loader
+from allennlp_t5heads.metrics import Example
 from allennlp_t5heads.model import T5HeadsModel
-from allennlp_t5heads.training.examples import examples_in
 from allennlp_t5heads.training.report import rounded
+
+logger = logging.getLogger("allennlp.commands.evaluate")
+
+Files = Dict[str, Path]  # by output flag
 
 # For each output flag, the --auto-names that applies to it and the suffix that this gives.
 _OUTPUTS = {
     "output_file": ("METRICS", ".outputs"),
     "predictions_output_file": ("PREDS", ".preds"),
     "examples_output_file": ("", ""),
+    "plot": ("", ""),
 }
+_OUR_OUTPUTS = {"examples_output_file", "plot"}
 
-# --predictions-output-file would otherwise hold \u escapes.
-serializers.json = SimpleNamespace(dumps=partial(json.dumps, ensure_ascii=False))
+
+class _ReadableSerializer(SimpleSerializer):
+    """AllenNLP's own writes an escape for each letter beyond ASCII."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> str:
+        return json.dumps(json.loads(super().__call__(*args, **kwargs)), ensure_ascii=False)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    each = "(for T5-family models; with commas between them, one for each input)"
     parser.add_argument(
         "--examples-output-file",
-        help="for T5-family models: a file of JSON lines with each example's source, prediction "
-        "and references (with commas between them, one for each input)",
+        help=f"JSON lines with each example's id, texts, log-probability and label {each}",
     )
+    parser.add_argument("--plot", help=f"a .png, .svg or .pdf of the labels' confusions {each}")
 
 
 def run(args: argparse.Namespace) -> None:
     inputs = _data_paths(args.input_file)
     outputs = _output_names(args, inputs)
-    archive = open_model(args)
-    model, is_ours = archive.model, isinstance(archive.model, T5HeadsModel)
+    if any(name.suffix.lower() not in PLOT_SUFFIXES for name in outputs.get("plot", ())):
+        raise InputError(f"--plot {args.plot} must end in one of {', '.join(PLOT_SUFFIXES)}.")
+    archive, overrides = open_model(args), parse_overrides(args.overrides, {})
+    is_ours = isinstance(archive.model, T5HeadsModel)
     if is_ours:
         check_counts(archive.config)
-    elif args.examples_output_file:
-        raise InputError("--examples-output-file needs a model of type t5heads or t5.")
-    if args.batch_size:  # AllenNLP refuses a batch size beside a sampler.
-        for loader in ("data_loader", "validation_data_loader"):
-            (archive.config.params.get(loader) or {}).pop("batch_sampler", None)
+        archive = limited_as_asked(archive, overrides)
+    elif outputs.keys() & _OUR_OUTPUTS:
+        raise InputError("--examples-output-file and --plot need a model of type t5heads or t5.")
+    prepare_environment(archive.config.duplicate())
     reads = files_read(args, archive, inputs)
-    for names in outputs.values():
-        for name in filter(Path.is_file, names):
-            refuse_to_overwrite(name, reads)
-
-    for index, data_path in enumerate(inputs):
-        flags = {**vars(args), "input_file": json.dumps(data_path), "auto_names": "NONE"}
-        with ExitStack() as stack:
-            for flag, names in outputs.items():
-                flags[flag] = str(stack.enter_context(output_file(names[index], reads)))
-            if is_ours:
-                stack.enter_context(_following(model, flags["examples_output_file"]))
-            stack.enter_context(mock.patch.object(evaluate, "load_archive", return_value=archive))
-            metrics = args.stock_run(argparse.Namespace(**flags))
-        if is_ours:
-            if len(inputs) > 1:
+    with only_registered_parts(args.archive_file, overrides), ExitStack() as all_claims:
+        # Every name is claimed now, and each input's files appear as soon as it is scored.
+        claims = [all_claims.enter_context(ExitStack()) for _ in inputs]
+        files = [
+            {flag: own.enter_context(output_file(outputs[flag][index], reads)) for flag in outputs}
+            for index, own in enumerate(claims)
+        ]
+        for data_path, own, own_files in zip(inputs, claims, files):
+            if is_ours and len(inputs) > 1:
                 print(f"{data_path}:")
-            _print_scores(metrics, model.text_metrics.signatures if model.text_metrics else {})
+            with own:
+                (_score_ours if is_ours else _score_other)(args, archive, data_path, own_files)
+    logger.info("Finished evaluating.")
 
 
-@contextmanager
-def _following(model: T5HeadsModel, examples_file: Optional[str]) -> Iterator[None]:
-    """Count the examples that the evaluator gives the model, and write them if asked."""
-    with ExitStack() as stack:
-        bar = stack.enter_context(tqdm(unit=" examples", leave=False, disable=None))
-        file = None
-        if examples_file:
-            file = stack.enter_context(open(examples_file, "w", encoding="utf-8"))
-        forward = model.forward
+def _score_ours(args: argparse.Namespace, archive: Archive, data_path: Any, files: Files) -> None:
+    scorer, loader = archive.model.scorer, whole_loader(archive, data_path, args.batch_size)
+    metadata = (instance.fields.get("metadata", {}) for instance in loader.iter_instances())
+    if "plot" in files and not any(about.get("labels") for about in metadata):
+        raise InputError("--plot draws confusions between labels. Set the reader's target_labels.")
+    scorer.needs_predictions |= bool(files.keys() & _OUR_OUTPUTS)
+    with progress(archive.model, loader):
+        scores = _evaluate(args, archive, loader, files)
 
-        def follow(**batch: Any) -> Dict[str, Any]:
-            output = forward(**batch)
-            if "target_tokens" in batch:  # or this is the search that `examples_in` asks for
-                bar.update(get_batch_size(batch["source_tokens"]))
-                for example in examples_in(model, batch, output) if file else ():
-                    print(json.dumps(example, ensure_ascii=False), file=file)
-            return output
-
-        stack.enter_context(mock.patch.object(model, "forward", follow))
-        yield
-
-
-def _print_scores(metrics: Dict[str, float], signatures: Dict[str, str]) -> None:
-    width = max(map(len, metrics), default=0)
-    for name, score in metrics.items():
-        kind = name.rpartition("_")[2]  # A part's name may come first.
-        signature = signatures.get(name) or signatures.get("rouge" if "rouge" in kind else kind, "")
+    confusions = confusions_by_part(scorer.scored if scorer.needs_predictions else [])
+    for part, own in confusions.items():
+        print(f"{part}:\n{own.table()}\n" if part else f"{own.table()}\n")
+    width = max(map(len, scores), default=0)
+    for name, score in scores.items():
+        signature = scorer.signatures.get(name, "")
         print(f"{name:<{width}}  {rounded(name, score):>8}  {signature}".rstrip())
+    if "plot" in files:
+        confusion_figure(confusions).savefig(files["plot"], dpi=100, bbox_inches="tight")
+    if "examples_output_file" in files:
+        with open(files["examples_output_file"], "w", encoding="utf-8") as file:
+            for number, example in enumerate(scorer.scored, 1):
+                print(json.dumps(_record(example, number), ensure_ascii=False), file=file)
+
+
+def _record(example: Example, number: int) -> Dict[str, Any]:
+    about, fields = example.about, dict(example.about.get("carried") or {})
+    labels = ("label", "predicted_label") if about.get("labels") else ()
+    return {
+        "id": fields.pop("id", about.get("line") or number),
+        "part": example.part,
+        "source": example.source,
+        "prediction": example.prediction,
+        "references": example.references,
+        "log_prob": example.log_prob,
+        "tokens": example.tokens,
+        **{key: about.get(key) for key in labels},
+        "source_truncated": about.get("source_truncated", False),
+        "fields": fields,
+    }
+
+
+def _score_other(args: argparse.Namespace, archive: Archive, data_path: Any, files: Files) -> None:
+    config = archive.config.duplicate()
+    keys = config.get("validation_data_loader", None) or config["data_loader"]
+    if args.batch_size:
+        keys.pop("batch_sampler", None)  # AllenNLP refuses a batch size beside a sampler.
+        keys["batch_size"] = args.batch_size
+    reader, model = archive.validation_dataset_reader, archive.model
+    loader = DataLoader.from_params(keys, reader=reader, data_path=data_path)
+    if args.extend_vocab:
+        model.vocab.extend_from_instances(loader.iter_instances())
+        model.extend_embedder_vocab(json.loads(args.embedding_sources_mapping or "{}"))
+    loader.index_with(model.vocab)
+    _evaluate(args, archive, loader, files)
+
+
+def _evaluate(
+    args: argparse.Namespace, archive: Archive, loader: DataLoader, files: Files
+) -> Dict[str, Any]:
+    keys = archive.config.duplicate().pop("evaluation", {})
+    keys["cuda_device"] = args.cuda_device
+    evaluator = Evaluator.from_params(keys)
+    if type(evaluator.batch_serializer) is SimpleSerializer:
+        evaluator.batch_serializer = _ReadableSerializer()
+    return evaluator(
+        archive.model.eval(),
+        loader,
+        args.batch_weight_key,
+        metrics_output_file=files.get("output_file"),
+        predictions_output_file=files.get("predictions_output_file"),
+    )
 
 
 def _data_paths(argument: str) -> List[Any]:
