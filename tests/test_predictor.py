@@ -70,6 +70,9 @@ def test_a_prefix_is_applied(tiny_checkpoint):
         (lambda p: p.generate(["a"], batch_size=0), "batch_size is 0"),
         (lambda p: p.score(["a"], []), "1 sources but 0 targets"),
         (lambda p: p.load_line("plain text"), "--use-dataset-reader"),
+        (lambda p: p.classify(["a"]), "needs labels"),
+        (lambda p: p.generate(["a", {"text": "b"}]), "In texts, line 2"),
+        (lambda p: p.load("unread", template="{a}"), "template is not a key.*source_template"),
     ],
 )
 def test_mistakes_are_named(predictor, call, message):
@@ -89,6 +92,36 @@ def test_sentinels_are_hidden_and_the_user_is_told(tiny_checkpoint, caplog):
     assert kept.generate(["a"], max_steps=3)[0].count("<extra_id_") == 3
 
 
+def test_sentinels_that_fill_a_sources_gaps_are_kept(tiny_checkpoint, caplog):
+    predictor = always_saying(tiny_checkpoint, lambda tokenizer: tokenizer.sentinels[0])
+    (text,) = predictor.generate(["a <extra_id_0>"], max_steps=2)
+    assert text.count("<extra_id_0>") == 2 and "fine-tuning" not in caplog.text
+    assert "".join(predictor.stream("a <extra_id_0>", max_steps=2)) == text
+
+
+def test_a_model_that_learnt_to_write_sentinels_keeps_them(run_allennlp, tiny_config, tmp_path):
+    data, run, folder = tmp_path / "data.tsv", tmp_path / "run", tmp_path / "folder"
+    data.write_text("the house\tHaus <extra_id_0> das\n")
+    paths = json.dumps({"train_data_path": str(data)})
+    assert run_allennlp("train", tiny_config(tmp_path), "-s", run, "-o", paths).returncode == 0
+    assert run_allennlp("t5heads", "export", run / "model.tar.gz", folder).returncode == 0
+    for model in (run, folder):
+        predictor = always_saying(model, lambda tokenizer: tokenizer.sentinels[0])
+        assert predictor.generate(["a"], max_steps=1) == ["<extra_id_0>"]
+
+
+def test_load_takes_the_keys_of_a_task(tiny_checkpoint):
+    labels = ["kalt", "klein und schön"]
+    loaded = T5HeadsPredictor.load(
+        tiny_checkpoint, source_template="Review: {text}", target_labels=labels
+    )
+    plain = T5HeadsPredictor.load(tiny_checkpoint)
+    expected = plain.classify([f"Review: {text}" for text in SOURCES], labels)
+    assert loaded.classify([{"text": text} for text in SOURCES]) == expected
+    best = [max(row, key=row.get) for row in expected]
+    assert loaded.generate(SOURCES, max_steps=1) == best
+
+
 def test_predict_writes_readable_lines_whatever_the_batch(
     run_allennlp, tiny_archive, predictor, tmp_path
 ):
@@ -104,7 +137,8 @@ def test_predict_writes_readable_lines_whatever_the_batch(
     for alone, batched, text in zip(*results, predictor.generate(sources)):
         score = pytest.approx(alone["predicted_log_probs"], abs=1e-4)
         assert batched == {**alone, "predicted_log_probs": score}
-        assert list(alone) == ["predicted_text", "predictions", "predicted_log_probs", "truncated"]
+        assert list(alone)[:3] == ["predicted_text", "predictions", "predicted_log_probs"]
+        assert list(alone)[3:] == ["truncated", "source_truncated"]
         assert alone["predicted_text"] == text
         assert alone["truncated"] == (alone["predictions"][-1] != 1)
     assert predictor.dump_line({"text": "größer 日本"}) == '{"text": "größer 日本"}\n'

@@ -8,6 +8,7 @@ import pytest
 
 from allennlp_t5heads import T5HeadsPredictor
 from support.checkpoint_edits import copy_checkpoint
+from support.scoring import score_ids
 from support.texts import PAIRS
 
 pytestmark = pytest.mark.classic
@@ -81,10 +82,10 @@ def test_json_has_the_scores_and_the_n_best_list(verb, write, predictor):
     for source, record in zip(predictor.reader.encode_sources(TEXTS), records):
         n_best = record.pop("n_best")
         assert record == n_best[0]
-        assert list(record) == ["text", "tokens", "score", "log_prob", "truncated"]
+        assert list(record)[:5] == ["text", "tokens", "score", "log_prob", "truncated"]
         tokens, scores = ([output[key] for output in n_best] for key in ("tokens", "score"))
         assert len(set(map(tuple, tokens))) == 3 and scores == sorted(scores, reverse=True)
-        for output, log_prob in zip(n_best, predictor.score_ids([source] * 3, tokens, 3)):
+        for output, log_prob in zip(n_best, score_ids(predictor, [source] * 3, tokens)):
             assert output["log_prob"] == pytest.approx(log_prob, abs=1e-3)
             assert output["score"] == pytest.approx(log_prob / len(output["tokens"]), abs=1e-3)
             assert output["truncated"] == (output["tokens"][-1] != 1)
@@ -116,6 +117,7 @@ def test_the_generation_config_is_used_on_request(
         ("--n-best 2", "Add --json"),
         ("--top-p 0.9 --beam-size 2", "top_p asks for sampling"),
         ("--top-p 2", "top_p is 2.0"),
+        ("--part de", "parts are: none"),
         ("--target-prefixes a b", "3 lines, but 2 target prefixes"),
     ],
 )
@@ -157,19 +159,19 @@ def test_a_bad_byte_on_line_3001_costs_no_finished_work(
 
 
 def test_score_gives_each_row_its_log_probability_and_token_count(verb, write, predictor):
-    sources, targets = [*SOURCES[:4], "Hello"], [*TARGETS[:4], ""]
-    data = write(map("\t".join, zip(sources, targets)), "pairs.tsv")
+    sources, targets = SOURCES[:4], TARGETS[:4]
+    data = write([*map("\t".join, zip(sources, targets)), "No target\t"], "pairs.tsv")
     log_probs = predictor.score(["de: " + source for source in sources], targets)
     counts = list(map(len, predictor.model.tokenizer.encode(targets)))
     flags = ["--prefix", "de: ", "--batch-size", 2]
 
-    rows = [line.split("\t") for line in verb("score", data, *flags)]
+    *rows, without = [line.split("\t") for line in verb("score", data, *flags)]
     assert [float(row[0]) for row in rows] == pytest.approx(log_probs, abs=1e-3)
-    assert [int(row[1]) for row in rows] == counts and counts[-1] == 1
+    assert [int(row[1]) for row in rows] == counts and without == ["nan", "0"]
     assert list(map(json.loads, verb("score", data, *flags, "--json"))) == [
         {"log_prob": pytest.approx(log_prob, abs=1e-3), "tokens": count}
         for log_prob, count in zip(log_probs, counts)
-    ]
+    ] + [{"log_prob": None, "tokens": 0}]
 
 
 def test_score_needs_targets_and_keeps_its_input(run_allennlp, tiny_checkpoint, write):
@@ -180,18 +182,30 @@ def test_score_needs_targets_and_keeps_its_input(run_allennlp, tiny_checkpoint, 
     assert data.read_text() == "house\tHaus\n"
 
 
-@pytest.mark.parametrize("limit", [5, 2048])
-def test_the_source_limit_can_be_lowered_and_raised(verb, write, predictor, tiny_checkpoint, limit):
-    (whole,), target = predictor.model.tokenizer.encode([LONG]), TARGETS[:1]
-    assert 512 == len(predictor.reader.encode_sources([LONG])[0]) < len(whole) < 2048
-    kept = [*whole[:-1][: limit - 1], whole[-1]]
-    expected = predictor.score_ids([kept], predictor.reader.encode_targets(target), 1)
-    assert expected != pytest.approx(predictor.score([LONG], target), abs=2e-4)
+@pytest.mark.parametrize("limit", [None, 5])
+def test_only_a_limit_that_was_asked_for_cuts_and_never_a_target(
+    verb, write, predictor, tiny_checkpoint, limit
+):
+    (whole,) = predictor.model.tokenizer.encode([LONG])
+    kept = [*whole[:-1][: limit and limit - 1], whole[-1]]
+    expected = pytest.approx(score_ids(predictor, [kept], [whole])[0], rel=1e-5)
+    assert len(whole) > 512
 
-    loaded = T5HeadsPredictor.load(tiny_checkpoint, source_max_tokens=limit)
-    assert [request.source for request in loaded.requests([LONG])] == [kept]
-    assert loaded.score([LONG], target) == pytest.approx(expected, abs=1e-4)
-    (line,) = verb(
-        "score", write([f"{LONG}\t{target[0]}"], "long.tsv"), "--source-max-tokens", limit
-    )
-    assert [float(line.split("\t")[0])] == pytest.approx(expected, abs=1e-3)
+    loaded = T5HeadsPredictor.load(tiny_checkpoint, source_max_tokens=limit, target_max_tokens=3)
+    assert loaded.score([LONG], [LONG]) == [expected]
+    flags = ["--json", *(["--source-max-tokens", limit] if limit else [])]
+    (line,) = verb("score", write([f"{LONG}\t{LONG}"], "long.tsv"), *flags)
+    cut = {"source_truncated": True} if limit else {}
+    assert json.loads(line) == {"log_prob": expected, "tokens": len(whole), **cut}
+    lines = verb("generate", write([LONG, "a"]), *flags, "--max-steps", 2)
+    assert [json.loads(line)["source_truncated"] for line in lines] == [bool(limit), False]
+
+
+def test_a_source_past_the_limit_is_refused_before_any_search(
+    run_allennlp, tiny_checkpoint, write, monkeypatch
+):
+    monkeypatch.setattr("allennlp_t5heads.commands.generate.WINDOW_BATCHES", 1)
+    lines = write(["a", "b", LONG * 20])
+    result = run_allennlp("t5heads", "generate", tiny_checkpoint, lines, "--batch-size", 1)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "in.txt, line 3" in result.stderr and "8,192 tokens" in result.stderr

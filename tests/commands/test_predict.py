@@ -51,9 +51,9 @@ def seen(monkeypatch):
     calls, batches = [], []
     predict, start = T5HeadsModel._predict, Scheduler.run
 
-    def counting_predict(self, sources, *rest):
+    def counting_predict(self, sources, **keys):
         calls.append(len(sources))
-        return predict(self, sources, *rest)
+        return predict(self, sources, **keys)
 
     def counting_start(self, sources, *rest):
         batches.append(self.slots)
@@ -128,8 +128,7 @@ def test_each_line_has_its_own_choices_prefix_and_other_keys(predict, predictor)
     chosen, begun, free = predict(records, overrides={"model.beam_search.max_steps": 24})
 
     log_probs = predictor.score([SOURCES[0]] * 2, choices)
-    lengths = map(len, predictor.reader.encode_targets(choices))
-    score, text = max(zip((p / n for p, n in zip(log_probs, lengths)), choices))
+    score, text = max(zip(log_probs, choices))
     assert chosen["predicted_text"] == text
     assert chosen["predicted_log_probs"] == pytest.approx(score, abs=1e-4)
     assert begun["predicted_text"].startswith("Das Haus")
@@ -175,3 +174,31 @@ def test_generate_keeps_to_an_archives_labels(tiny_archive):
     predictor = T5HeadsPredictor.from_archive(archive)
     assert set(predictor.generate(SOURCES)) <= set(labels)
     assert predictor.generate(SOURCES[:1], choices=["Haus"]) == ["Haus"]
+
+
+@pytest.mark.parametrize(
+    "block, allowed", [({"banned": ["kl", "sch"]}, ["kalt"]), ({"choices": ["schön"]}, ["schön"])]
+)
+def test_the_block_holds_with_labels(predict, block, allowed):
+    labels = {"cold": "kalt", "small": "klein", "fine": "schön"}
+    overrides = {"dataset_reader.target_labels": labels, "model.beam_search": block}
+    for line in predict([{"source": source} for source in SOURCES[:8]], overrides=overrides):
+        assert [line["predicted_text"]] == [labels[line["predicted_label"]]] == allowed
+        assert line["label_probabilities"][allowed[0]] == 1
+
+
+def test_an_inputs_own_keys_are_never_overwritten(predict):
+    own = {"truncated": "no", "predicted_text": "old", "predicted_text_2": "older"}
+    plain, line = predict([{"source": SOURCES[0]}, {"source": SOURCES[0], **own}])
+    assert {key: line[key] for key in own} == own
+    assert line["truncated_2"] == plain["truncated"]
+    assert line["predicted_text_3"] == plain["predicted_text"]
+
+
+def test_a_missing_field_is_named_with_its_line(run_allennlp, tiny_archive, tmp_path):
+    inputs = tmp_path / "in.jsonl"
+    inputs.write_text('{"text": "Good."}\n{"body": "Good.", "source": "forum"}\n')
+    template = json.dumps({"dataset_reader.source_template": "Review: {text}"})
+    result = run_allennlp("predict", tiny_archive, inputs, "-o", template)
+    assert result.returncode == 1 and "in.jsonl, line 2" in result.stderr
+    assert '"text"' in result.stderr

@@ -80,18 +80,52 @@ def test_a_mixture_is_shared_evenly_among_ranks_and_workers(make_reader, data):
     assert list(map(len, shares)) == [9] * 4 and sorted(sources(sum(shares, []))) == whole
 
 
-def test_missing_and_unknown_parts(make_reader, data, caplog):
+def test_missing_and_unknown_parts(make_reader, data):
     reader = make_reader(parts=PARTS)
     with pytest.raises(InputError, match="part 'small'.*no data"):
         next(reader.read({"big": data["big"]}))
     with pytest.raises(InputError, match="part 'small' has no data"):
         next(reader.read({**data, "small": []}))
-    with pytest.raises(InputError, match="'bgi', but the parts are big, small"):
+    with pytest.raises(InputError, match="no part 'bgi'. The parts are big, small"):
         reader.text_to_instance({"part": "bgi", "source": "a"})
     assert len(list(reader.for_evaluation().read({"big": data["big"]}))) == 25
-    assert "gets no prefix" not in caplog.text
-    reader.encode_sources(["a"])
-    assert 'gets no prefix. Add "part": "big"' in caplog.text
+    with pytest.raises(InputError, match="no part 'bgi'"):
+        next(reader.for_evaluation().read({"bgi": data["big"]}))
+    with pytest.raises(InputError, match="big.tsv, line 1: .*know the part, one of big, small"):
+        next(reader.for_evaluation().read(data["big"]))
+
+
+def test_a_text_is_in_the_only_part_or_in_the_one_whose_prefix_it_has(make_reader):
+    pair = make_reader(parts=PARTS).to_pair("b: text")
+    assert (pair.source, pair.part) == ("text", "small")
+    reader = make_reader(parts={"only": {"source_prefix": "a: "}})
+    texts = ["text", "a: text", {"source": "text"}]
+    assert reader.encode_sources(texts) == reader.tokenizer.encode(["a: text"] * 3)
+
+
+def test_training_data_may_name_a_part_without_keys(make_reader, data):
+    reader = make_reader(parts={"small": PARTS["small"]}).with_parts_of(data)
+    assert Counter(pair.part for pair in reader.pairs(data)) == {"big": 25, "small": 4}
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("a.csv", "part,source,q,target\nsmall,,one,x\nbig,two,,y\n"),
+        (
+            "a.jsonl",
+            '{"part": "small", "q": "one", "target": "x"}\n'
+            '{"part": "big", "source": "two", "target": "y"}\n',
+        ),
+    ],
+)
+def test_rows_name_their_parts_in_every_role(make_reader, write, name, text):
+    reader = make_reader(parts=PARTS)
+    for own in (reader, reader.for_evaluation(), reader.for_prediction()):
+        ids = [list(row["source_tokens"].token_ids) for row in own.read(write(text, name))]
+        assert ids == reader.tokenizer.encode(["b: one", "a: two"])
+        with pytest.raises(InputError, match=r"line \d: There is no part 'bgi'"):
+            next(own.read(write(text.replace("big", "bgi"), "b" + name)))
 
 
 def interleaving(model, **keys):

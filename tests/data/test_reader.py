@@ -11,6 +11,7 @@ from allennlp.data import Batch
 from allennlp.data.dataset_readers.dataset_reader import DistributedInfo, WorkerInfo
 from allennlp.models.archival import load_archive
 
+from allennlp_t5heads.data.encoding import TOKEN_LIMIT
 from allennlp_t5heads.errors import InputError
 from support.readers import make_loader
 
@@ -49,16 +50,9 @@ def test_a_batch_is_padded_ids_and_masks(make_reader, make_checkpoint, write, fa
         padding = [reader.tokenizer.pad_id] * width
         assert tokens["token_ids"].tolist() == [(row + padding)[:width] for row in rows]
         assert tokens["mask"].tolist() == [[i < len(row) for i in range(width)] for row in rows]
-    assert batch["metadata"][0] == {
-        "references": ["b c", "d"],
-        "tokenizer": reader.tokenizer.fingerprint,
-        "blank": False,
-        "source": "a",
-        "longest": [len(ids) for ids in reader.tokenizer.encode(["say: e f", "b c"])],
-        "carried": {},
-        **dict.fromkeys(["part", "labels", "choices", "target_prefix"]),
-        "filler": False,
-    }
+    about = batch["metadata"][0]
+    assert (about["source"], about["references"]) == ("a", ["b c", "d"])
+    assert about["longest"] == [len(ids) for ids in reader.tokenizer.encode(["say: e f", "b c"])]
 
 
 def test_truncation_keeps_the_end_token_and_the_whole_reference(
@@ -70,6 +64,18 @@ def test_truncation_keeps_the_end_token_and_the_whole_reference(
     assert list(instance["source_tokens"].token_ids) == [a, b, end]
     assert list(instance["target_tokens"].token_ids) == [a, b, c, end]
     assert instance["metadata"]["references"] == ["abcdef"]
+    assert instance["metadata"]["source_truncated"]
+
+
+def test_without_a_limit_a_text_is_whole_or_refused(make_reader, make_checkpoint, write):
+    reader, text = make_reader(make_checkpoint("byt5")), "a" * (TOKEN_LIMIT - 1)
+    (instance,) = reader.read(write(f"{text}\t{text}\n"))
+    assert len(instance["source_tokens"]) == len(instance["target_tokens"]) == TOKEN_LIMIT > 7000
+    for side, row in [("source", f"{text}a\tb"), ("target", f"b\t{text}a")]:
+        with pytest.raises(InputError, match=f"line 2: The {side} .*8,192 tokens.*`{side}_max_t"):
+            next(reader.read(write(f"a\tb\n{row}\n", f"{side}.tsv")))
+    higher = reader.updated(source_max_tokens=9000)
+    assert len(higher.encode_sources([text + "a"])[0]) == TOKEN_LIMIT + 1
 
 
 def test_the_summary_comes_before_the_first_instance(make_reader, write, summaries):
@@ -79,8 +85,8 @@ def test_the_summary_comes_before_the_first_instance(make_reader, write, summari
     assert summary.startswith(f"WARNING {path}: 2,002 pairs read, 1 skipped, 1 texts truncated")
     assert "Skipped 1 with an empty target: line 2001." in summary
     assert "truncated to 20 tokens, end token kept: line 2002. Raise `source_max_tokens`" in summary
-    assert "('你好' become the unknown token): line 2003." in summary
-    assert f" extended --data {path}`" in summary
+    assert "1 target(s) that the tokenizer changes" in summary and "line 2003." in summary
+    assert " extended --tokens '你' '好'`" in summary
 
 
 @pytest.mark.parametrize("family, lost", [("t5_v1_1", True), ("byt5", False)])
@@ -89,7 +95,7 @@ def test_the_summary_counts_dropped_newlines_and_tabs(
 ):
     rows = [{"source": f"a\n{n}", "target": t} for n, t in enumerate(["b\nc", "b c\n", "b\tc"])]
     (summary,) = make_reader(make_checkpoint(family)).summarize(write(json.dumps(rows), "a.json"))
-    assert ("2 target(s) with newlines or tabs" in str(summary)) == bool(summary.problems) == lost
+    assert ("2 target(s) that the tokenizer" in str(summary)) == bool(summary.problems) == lost
 
 
 def test_only_the_start_of_a_huge_text_is_tokenized(make_reader, monkeypatch):
@@ -161,7 +167,7 @@ def test_memory_does_not_grow_with_the_file(make_reader, write):
         tracemalloc.stop()
         return size
 
-    assert peak(1500) * 1.2 > peak(4500)
+    assert peak(2100) * 1.2 > peak(6300)
 
 
 def test_prediction_keeps_every_row_and_leaves_the_training_reader_alone(make_reader, write):
@@ -211,12 +217,12 @@ def test_a_prefix_is_handed_down_through_archives(make_reader, tiny_config, run_
         return tmp_path / name / "model.tar.gz"
 
     first = train("first", "-o", json.dumps({"dataset_reader.source_prefix": "say: "}))
-    assert make_reader(first, source_prefix="").source_prefix == ""
+    assert make_reader(first, source_prefix="").task.source_prefix == ""
     train("second", model_name=first)
     second = train("second", "--recover", model_name=first)
     first.unlink()
-    assert load_archive(second).validation_dataset_reader.source_prefix == "say: "
-    assert make_reader(second).source_prefix == "say: "
+    assert load_archive(second).validation_dataset_reader.task.source_prefix == "say: "
+    assert make_reader(second).task.source_prefix == "say: "
 
 
 def test_evaluate_writes_predictions_beside_references(tiny_archive, run_allennlp, write, tmp_path):

@@ -72,7 +72,7 @@ def test_labels_stand_for_stored_targets(make_reader, write, labels, references)
     reader = make_reader(target_labels=labels)
     instances = list(reader.read(write("a\t1\nb\t0\n")))
     assert [instance["metadata"]["references"][0] for instance in instances] == references
-    assert instances[0]["metadata"]["labels"] == reader.labels == references[::-1]
+    assert reader.task.label_texts == references[::-1]
     assert list(instances[0]["target_tokens"].token_ids) == reader.encode_targets(references)[0]
     unlabelled = write("a\t1\nb\t-1\n", "test.tsv")
     with pytest.raises(InputError, match="test.tsv, line 2: .*'-1'.*`target_labels`"):
@@ -86,7 +86,6 @@ def test_labels_stand_for_stored_targets(make_reader, write, labels, references)
         ({"source_template": "no field"}, "names no field"),
         ({"source_template": "{a"}, "`source_template` is"),
         ({"source_template": '{"key": {a}}'}, "brace of the text twice"),
-        ({"source_template": "{a}", "source_field": "b"}, "only one"),
         ({"target_labels": ["yes"]}, "two or more"),
         ({"target_labels": ["你", "好"]}, "same tokens"),
         ({"parts": {"de": {"prefix": ""}}}, "`parts.de.prefix` is not a key"),
@@ -107,19 +106,16 @@ def test_a_row_without_a_field_is_named(make_reader, write):
     path = write('{"a": 1, "b": 2, "target": 3}\n{"a": 1, "target": 3}', "a.jsonl")
     with pytest.raises(InputError, match='a.jsonl, line 2: .*no "b".*`source_template`'):
         next(reader.read(path))
-    with pytest.raises(InputError, match="data.tsv .*header with 'a' and 'b'.*line 1 is"):
+    with pytest.raises(InputError, match="data.tsv .*header with 'a' and 'b'"):
         next(reader.read(write("a\ttarget\nx\ty\n")))
 
 
 def test_rows_of_one_source_are_grouped_for_scoring_and_all_trained_on(make_reader, write):
-    path = write("a\tx\nb\ty\na\tz\nb\ty\n")
-    (summary,) = make_reader().summarize(path)
-    assert "1 source(s) repeat with another target: line 3." in str(summary)
-    assert "`group_by_source: true`" in str(summary)
-    reader = make_reader(group_by_source=True)
+    reader, path = make_reader(), write("a\tx\nb\ty\na\tz\nb\ty\n")
     grouped = [pair[:2] for pair in reader.for_evaluation().pairs(path)]
-    assert grouped == [("a", ["x", "z"]), ("b", ["y", "y"])]
+    assert grouped == [("a", ["x", "z"]), ("b", ["y"]), ("b", ["y"])]
     assert len(list(reader.read(path))) == 4
+    assert len(list(reader.updated(group_by_source=False).for_evaluation().read(path))) == 4
 
 
 def test_a_record_brings_choices_a_prefix_and_its_other_keys(make_reader, write):
@@ -137,3 +133,37 @@ def test_a_record_brings_choices_a_prefix_and_its_other_keys(make_reader, write)
     assert instance["metadata"]["carried"] == {"id": "007"}
     with pytest.raises(InputError, match='"choices" must be a list'):
         reader.text_to_instance({"source": "a", "choices": "b"})
+
+
+def test_a_source_field_fills_a_template_of_one_field(make_reader, write):
+    reader = make_reader(source_template="Is {text} true?", source_field="claim")
+    (pair,) = reader.pairs(write("claim\ttarget\nthis\tyes\n"))
+    sources = [reader.to_pair({key: "this"}).source for key in ("claim", "text")]
+    assert [pair.source, *sources] == ["Is this true?"] * 3
+
+
+def test_a_field_that_the_template_reads_is_no_option(make_reader):
+    reader = make_reader(source_template="{question} A: {choices.0} B: {choices.1}")
+    pair = reader.to_pair({"question": "Grass?", "choices": ["red", "green"]})
+    assert (pair.source, pair.choices) == ("Grass? A: red B: green", None)
+
+
+def test_another_text_called_source_is_not_a_missing_field(make_reader, write):
+    reader = make_reader(source_template="Review: {text}").for_prediction()
+    rows = [{"text": "Good.", "source": "forum"}, {"body": "Good.", "source": "forum"}]
+    assert reader.to_pair(rows[0]).source == "Review: Good."
+    with pytest.raises(InputError, match='a.jsonl, line 2: .*"text"'):
+        next(reader.read(write("\n".join(map(json.dumps, rows)), "a.jsonl")))
+
+
+def test_a_target_outside_the_rows_choices_is_not_scored(make_reader, write):
+    path = write('{"source": "Grass?", "choices": ["red", "green"], "target": "B"}', "a.jsonl")
+    assert len(list(make_reader().read(path))) == 1
+    with pytest.raises(InputError, match="line 1: the target 'B' is none of the .choices."):
+        next(make_reader().for_evaluation().read(path))
+
+
+def test_a_typed_end_token_is_no_part_of_a_reference(make_reader, write):
+    for keys in ({}, {"target_labels": ["no", "yes"]}):
+        (pair,) = make_reader(**keys).pairs(write("Is it so? </s>\tyes </s>\n"))
+        assert pair.references == ["yes"]

@@ -13,6 +13,7 @@ from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.testing import AWKWARD_SIZES
 from support.checkpoints import reference_model
+from support.scoring import score_ids
 from support.searches import best_tokens, by_allennlp, ended, with_block
 from support.texts import SENTENCES
 
@@ -114,7 +115,7 @@ def test_log_prob_is_the_models_whatever_steered_the_search(predictor, options):
     found = predictor.search(TEXTS[:4], max_steps=12, **options)
     for source, outputs in zip(predictor.reader.encode_sources(TEXTS), found):
         targets = [output.tokens for output in outputs]
-        expected = predictor.score_ids([source] * len(outputs), targets, 8)
+        expected = score_ids(predictor, [source] * len(outputs), targets)
         assert [output.log_prob for output in outputs] == pytest.approx(expected, abs=1e-3)
         assert len(outputs) == options.get("n_best", 1)
         assert sorted(outputs, key=lambda output: -output.score) == outputs
