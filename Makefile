@@ -11,7 +11,8 @@ NEWEST ?= .venv-newest
 TRAIN ?= examples/train.tsv
 DEV ?= examples/dev.tsv
 
-INSTALL_INPUTS = setup.py allennlp_t5heads.pth $(wildcard constraints/*.txt)
+C_FILES = $(wildcard allennlp_t5heads/engine/*.[ch])
+INSTALL_INPUTS = setup.py allennlp_t5heads.pth $(C_FILES) $(wildcard constraints/*.txt)
 ALLENNLP = --no-deps allennlp==2.10.1 allennlp-models==2.10.1
 ONE_THREAD = OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false
 
@@ -43,6 +44,7 @@ test:
 lint: setup
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/clang-format --dry-run --Werror $(C_FILES)
 	.venv/bin/mypy
 
 test-current: setup

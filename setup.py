@@ -1,8 +1,12 @@
-"""Chooses the dependencies by Python version, and installs the start-up hook and the configs."""
+"""Chooses the dependencies, builds the engine, and installs the start-up hook and the configs."""
 
+import hashlib
+import os
+import platform
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 BOTH_STACKS = [
@@ -62,6 +66,48 @@ CURRENT_STACK = [
 ]
 
 
+ENGINE = Path("allennlp_t5heads", "engine")
+ENGINE_FILES = sorted(ENGINE.glob("*.[ch]"))
+# Without contraction, the compiler cannot round one size of tile differently from another.
+C_FLAGS = "-std=c11 -O2 -ftree-vectorize -g0 -Wall -Wextra -pthread -fvisibility=hidden".split()
+C_FLAGS += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
+X86 = {
+    "avx2": "-mavx2 -mfma",
+    "avx512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma",
+}
+ARM = {"neon": "-march=armv8.2-a+dotprod"}
+INSTRUCTIONS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
+
+
+def engine_builds() -> list:
+    """One for each instruction set of this kind of processor. Any may fail, as torch can stand in."""
+    return [
+        Extension(
+            f"allennlp_t5heads.engine.{kernels}",
+            [path.as_posix() for path in ENGINE_FILES if path.suffix == ".c"],
+            define_macros=[(f"KERNELS_{kernels}", None)],
+            extra_compile_args=C_FLAGS + flags.split(),
+            extra_link_args=["-pthread"],
+            libraries=["m"],
+            optional=True,
+        )
+        for kernels, flags in {"portable": "", **INSTRUCTIONS.get(platform.machine(), {})}.items()
+    ]
+
+
+class BuildEngine(build_ext):
+    """Plain libraries for ctypes. They use neither Python nor torch, so they suit every version."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        # engine/library.py looks for this digest, so it never loads a build of other sources.
+        digest = hashlib.sha256(b"".join(path.read_bytes() for path in ENGINE_FILES)).hexdigest()
+        return f"{fullname.replace('.', os.sep)}.{digest[:12]}.so"
+
+    def build_extensions(self) -> None:
+        self.parallel = None  # The builds share their object files' names.
+        super().build_extensions()
+
+
 class BuildWithHookAndConfigs(build_py):
     """Adds the two things that lie outside the package in a checkout."""
 
@@ -89,7 +135,7 @@ setup(
     package_dir={"": "."},  # an editable install is then a plain path, which costs no start-up time
     packages=find_packages(include=["allennlp_t5heads", "allennlp_t5heads.*"]),
     py_modules=["allennlp_t5heads_deferral", "allennlp_t5heads_hook"],
-    package_data={"": ["*.html", "*.js", "*.css", "*/*.html", "*/*.js", "*/*.css"]},
+    package_data={"": ["*.html", "*.js", "*.css", "*.c", "*.h", "*/*.html", "*/*.js", "*/*.css"]},
     install_requires=[
         *BOTH_STACKS,
         *(f'{name}; python_version < "3.11"' for name in CLASSIC_STACK),
@@ -99,8 +145,10 @@ setup(
     ],
     extras_require={
         "test": ["hypothesis", "pytest", "pytest-xdist", "setuptools>=64", "wheel"],
-        "lint": ["mypy", "ruff"],
+        "lint": ["clang-format", "mypy", "ruff"],
         "bench": ["ctranslate2", "psutil"],
     },
-    cmdclass={"build_py": BuildWithHookAndConfigs},
+    ext_modules=engine_builds(),
+    cmdclass={"build_py": BuildWithHookAndConfigs, "build_ext": BuildEngine},
+    options={"bdist_wheel": {"py_limited_api": "cp38"}},
 )

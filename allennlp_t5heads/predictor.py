@@ -82,6 +82,11 @@ class T5HeadsPredictor(Predictor):
         predictor.reader = predictor._dataset_reader = reader
         return predictor
 
+    @property
+    def kernels(self) -> str:
+        """What runs the model now: "avx512", "avx2", "neon", "portable" or "torch"."""
+        return self.model.scheduler(1).runner.kernels
+
     def questions(
         self, texts: Iterable[Input], options: SearchOptions, ranks_labels: bool = False
     ) -> List[Question]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.decoding.module_runner import ModuleRunner
-from allennlp_t5heads.decoding.rows import Row
+from allennlp_t5heads.engine.rows import Row
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.t5_module import T5HeadsModule, TransformerModule

@@ -20,6 +20,7 @@ ROWS = [
     "checkpoints",
     "task",
     "tokenization",
+    "engine",
     "modules",
     "attention",
     "layers",

@@ -8,7 +8,7 @@ from allennlp.nn.beam_search import BeamSearch, Sampler, StateType
 from torch import Tensor
 
 from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Output, Search
-from allennlp_t5heads.decoding.rows import Offer, Row
+from allennlp_t5heads.engine.rows import Offer, Row
 
 _LOWEST = torch.finfo(torch.float32).min
 _IMPOSSIBLE = -1e30  # AllenNLP's constraints mark a token with the lowest float, and ours with −∞

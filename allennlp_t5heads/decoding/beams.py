@@ -6,7 +6,7 @@ from typing import Any, Iterable, List, Tuple
 import numpy
 
 from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Search
-from allennlp_t5heads.decoding.rows import Offer, Row
+from allennlp_t5heads.engine.rows import Offer, Row
 
 
 def beam_search(job: Job) -> Search:

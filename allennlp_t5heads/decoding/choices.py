@@ -13,9 +13,9 @@ from numpy.random import Generator as Random
 
 from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Search
 from allennlp_t5heads.decoding.options import SearchOptions
-from allennlp_t5heads.decoding.rows import Offer, Path, Row
 from allennlp_t5heads.decoding.rules import repeating
 from allennlp_t5heads.decoding.sampling import draw
+from allennlp_t5heads.engine.rows import Offer, Path, Row
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.tokenization import TextTokenizer
 

@@ -7,8 +7,8 @@ import numpy
 import torch
 
 from allennlp_t5heads.decoding.options import SearchOptions
-from allennlp_t5heads.decoding.rows import Columns, Offer, Path, Row
 from allennlp_t5heads.decoding.rules import Rules
+from allennlp_t5heads.engine.rows import Columns, Offer, Path, Row
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.tokenization import TextTokenizer
@@ -63,6 +63,7 @@ class Job:
         self.request, self.options = request, request.options
         self.start = geometry.decoder_start_token_id
         self.end = geometry.eos_token_id if request.stops_at_end else -1
+        self._ends = {self.end, *self.options.end_ids}
         self.limit = self.options.max_steps
         if self.options.extra_steps is not None:
             self.limit = min(self.limit, len(request.source) + self.options.extra_steps)
@@ -73,7 +74,7 @@ class Job:
         self.error: Optional[Exception] = None
 
     def has_ended(self, hypothesis: Hypothesis) -> bool:
-        return bool(hypothesis.tokens) and hypothesis.tokens[-1] == self.end
+        return bool(hypothesis.tokens) and hypothesis.tokens[-1] in self._ends
 
     def rows(self, live: Sequence[Hypothesis], best: int, whole: bool) -> List[Row]:
         """The next row of each hypothesis. The columns of all others are free again."""

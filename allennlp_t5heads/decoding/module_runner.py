@@ -12,7 +12,7 @@ from allennlp_t5heads.attention.cache import Cache
 from allennlp_t5heads.attention.site import Site
 from allennlp_t5heads.attention.span import Span
 from allennlp_t5heads.compat.kernels import on_cpu
-from allennlp_t5heads.decoding.rows import Offer, Row
+from allennlp_t5heads.engine.rows import Offer, Row
 from allennlp_t5heads.layers.batches import IdLists, Tokens
 from allennlp_t5heads.layers.layout import Layout
 from allennlp_t5heads.layers.precision import multiplying_in, without_autocast
@@ -35,7 +35,7 @@ class ModuleRunner:
 
     def __init__(self, module: EncoderDecoder, precision: str, vocabulary: int) -> None:
         self.module, self.precision, self.vocabulary = module, precision, vocabulary
-        self.geometry, self.device = module.geometry, module.device
+        self.device = module.device
         self._own, self._cross = Cache(), Cache()
         self._sources: List[_Source] = []  # in the order of the caches' sentences
 
@@ -70,7 +70,7 @@ class ModuleRunner:
         flat = list(chain.from_iterable(rows))
         with self._running():
             hidden = self.hidden_states(caches, rows)
-            size = max(1, _CHUNK_LOGITS // self.geometry.vocab_size)
+            size = max(1, _CHUNK_LOGITS // self.module.geometry.vocab_size)
             chunks = [slice(start, start + size) for start in range(0, len(flat), size)]
             return [offer for part in chunks for offer in self._offers(hidden[part], flat[part])]
 

@@ -47,7 +47,7 @@ class Rules:
         options, step = self._options, len(tokens)
         if step < len(self._prefix):
             return ~_mask_without([self._prefix[step]], self.size)
-        never = [self._geometry.eos_token_id] * (step < options.min_steps)
+        never = [self._geometry.eos_token_id, *options.end_ids] * (step < options.min_steps)
         if options.no_repeat_ngram_size:
             start = self._geometry.decoder_start_token_id
             never += repeating([start, *tokens], options.no_repeat_ngram_size)

@@ -1,14 +1,40 @@
-"""Chooses what runs a model."""
+"""Chooses what runs a model: the engine wherever it can, and otherwise the modules."""
+
+import logging
+from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from allennlp_t5heads.decoding.module_runner import ModuleRunner
-from allennlp_t5heads.decoding.rows import Runner
+from allennlp_t5heads.engine.library import chosen_library
+from allennlp_t5heads.engine.native import Engine
+from allennlp_t5heads.engine.rows import Runner
+from allennlp_t5heads.engine.weights import Copies, UnsupportedError, Weights
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
+
+logger = logging.getLogger(__name__)
+
+_copies: "WeakKeyDictionary[EncoderDecoder, Copies]" = WeakKeyDictionary()
 
 
 def runner_for(module: EncoderDecoder, precision: str, vocabulary: int) -> Runner:
-    """A runner that offers only the first `vocabulary` ids."""
+    """A runner for the module as it is now, which offers only the first `vocabulary` ids."""
+    library = chosen_library() if module.device.type == "cpu" else None
+    if library is not None:
+        try:
+            copies = _copies.setdefault(module, Copies())
+            return Engine(module, Weights(module, precision, vocabulary, library, copies))
+        except UnsupportedError:
+            pass
+    if precision == "int8":
+        _warn_of_float32()
     return ModuleRunner(module, precision, vocabulary)
 
 
 def forget(module: EncoderDecoder) -> None:
-    """Free whatever was prepared for the module."""
+    """Free the engine's copies of the module's weights."""
+    _copies.pop(module, None)
+
+
+@lru_cache(maxsize=None)
+def _warn_of_float32() -> None:
+    logger.warning("Only the engine has int8, and torch is running this model, so in float32.")

@@ -11,7 +11,7 @@ from numpy.random import Generator
 from allennlp_t5heads.decoding.beams import leaders
 from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Search
 from allennlp_t5heads.decoding.options import SearchOptions
-from allennlp_t5heads.decoding.rows import Offer, Row
+from allennlp_t5heads.engine.rows import Offer, Row
 
 _GROUP = 128
 _FEW = 256  # a runner finds this many likeliest tokens more quickly than it hands over a whole row

@@ -9,9 +9,9 @@ from allennlp_t5heads.decoding.beams import beam_search
 from allennlp_t5heads.decoding.choices import choices_for, choosing, scoring
 from allennlp_t5heads.decoding.jobs import Job, Output, Request, Search
 from allennlp_t5heads.decoding.options import SearchOptions
-from allennlp_t5heads.decoding.rows import Offer, Row
 from allennlp_t5heads.decoding.runners import runner_for
 from allennlp_t5heads.decoding.sampling import Seeds, sampling
+from allennlp_t5heads.engine.rows import Offer, Row
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.tokenization import TextTokenizer

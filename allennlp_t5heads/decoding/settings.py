@@ -84,7 +84,7 @@ class SearchSettings:
         given, options = dict(given), self.options
         if given.pop("generation_config", False):
             self._needs_notice = False
-            options = options.updated(**generation_options(self._generation))
+            options = under_generation_config(options, self._generation)
         options = options.updated(**given)
         if self._needs_notice:
             self._needs_notice = False
@@ -128,7 +128,7 @@ def _block_options(
     options = SearchOptions(
         max_steps=min(SearchOptions.max_steps, limit or SearchOptions.max_steps)
     )
-    options = options.updated(**generation_options(generation) if generation else {})
+    options = under_generation_config(options, generation) if generation else options
     options = options.updated(**given)
     checked = dataclasses.replace(options, n_best=1) if sampler else options
     checked.check(module.geometry.vocab_size, limit)
@@ -172,7 +172,7 @@ def _search_settings(generation: Mapping[str, Any]) -> Dict[str, Any]:
     }
 
 
-def generation_options(generation: Mapping[str, Any]) -> Dict[str, Any]:
+def under_generation_config(base: SearchOptions, generation: Mapping[str, Any]) -> SearchOptions:
     """Our options for a generation_config.json. What has none is named in a warning."""
     left = _search_settings(generation)
     options: Dict[str, Any] = {"beam_size": 1}
@@ -191,7 +191,9 @@ def generation_options(generation: Mapping[str, Any]) -> Dict[str, Any]:
         _warn_once(
             f"generation_config.json sets {', '.join(unused)}, which this search leaves out."
         )
-    return options
+    ends = generation.get("eos_token_id")
+    ends = [ends] if isinstance(ends, int) else ends or []
+    return dataclasses.replace(base.updated(**options), end_ids=tuple(ends))
 
 
 @lru_cache(maxsize=None)

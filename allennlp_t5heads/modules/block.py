@@ -16,10 +16,16 @@ from allennlp_t5heads.layers.dropout import dropout
 from allennlp_t5heads.layers.linear import Linear
 from allennlp_t5heads.layers.norms import build_norm
 
-_ACTIVATIONS: Dict[str, Callable[[Tensor], Tensor]] = {
+
+def gelu_new(values: Tensor) -> Tensor:
+    return F.gelu(values, approximate="tanh")
+
+
+# The engine numbers them in this order.
+ACTIVATIONS: Dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "gelu_new": gelu_new,
     "silu": F.silu,
 }
 
@@ -28,7 +34,7 @@ class FeedForward(nn.Module):
     def __init__(self, geometry: Geometry, initialize: bool) -> None:
         super().__init__()
         outer, inner = geometry.hidden_size, geometry.feedforward_size
-        self.activation = _ACTIVATIONS[geometry.activation]
+        self.activation = ACTIVATIONS[geometry.activation]
         self.dropout = geometry.activation_dropout_rate
         self.gated = geometry.gated_feedforward
         if self.gated:

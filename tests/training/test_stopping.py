@@ -97,7 +97,11 @@ def test_recovering_a_finished_run_keeps_its_metrics_and_repairs_its_average(who
 
 
 def test_a_finished_run_takes_more_epochs_on_the_longer_runs_schedule(run, recover):
-    changes = {"trainer.num_epochs": 3, "trainer.patience": 5, "include_in_archive": ["metrics.json"]}
+    changes = {
+        "trainer.num_epochs": 3,
+        "trainer.patience": 5,
+        "include_in_archive": ["metrics.json"],
+    }
     changes["trainer.checkpointer.save_every_num_batches"] = 1
     assert recover(changes).returncode == 0 and metrics_of(run)["epoch"] == 2
     assert json.loads((run / "config.json").read_text())["trainer"]["num_epochs"] == 3

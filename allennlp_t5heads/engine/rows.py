@@ -4,8 +4,6 @@ from typing import Any, Iterable, Iterator, List, NamedTuple, Optional, Protocol
 
 import numpy
 
-from allennlp_t5heads.geometry import Geometry
-
 # The cache column of each token of an output so far, from the start token on. Beams share their
 # past by naming the same columns, so reordering them copies no cache.
 Path = Tuple[int, ...]
@@ -36,7 +34,6 @@ class Offer(NamedTuple):
 class Runner(Protocol):
     """A model with the caches of some sources. Only one thread may use it at a time."""
 
-    geometry: Geometry
     kernels: str
 
     def encode(self, sources: Sequence[Sequence[int]]) -> Iterator[Optional[List[Any]]]:

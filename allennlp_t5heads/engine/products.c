@@ -1,0 +1,271 @@
+/* Rows times a matrix. Floats are read where the model holds them; integers are a packed copy. */
+#include <math.h>
+
+#include "engine.h"
+
+enum {
+    DEPTH = 1024, /* inputs in one pass, so that four outputs' weights stay in the first cache */
+    LINE = 64,    /* bytes */
+};
+
+/* One vector of inputs for a tile. With a `count` below LANES, it is the last. */
+INLINE void float_turn(const int rows, const int narrow, Floats sums[][4], const char *weights[4],
+                       const float *inputs, int64_t stride, int64_t k, int64_t count) {
+    Floats x[FLOAT_ROWS];
+    UNROLLED(int i = 0; i < rows; i++) x[i] = load_some(inputs + i * stride + k, count);
+    UNROLLED(int j = 0; j < 4; j++) {
+        Floats w = count < LANES ? load_some_entries(weights[j], k, count, narrow)
+                                 : load_entries(weights[j], k, narrow);
+#if defined(KERNELS_avx2)
+        __asm__("" : "+x"(w)); /* gcc would load it again for each row */
+#endif
+        UNROLLED(int i = 0; i < rows; i++) sums[i][j] = add_product(sums[i][j], w, x[i]);
+    }
+}
+
+/* `rows` by four outputs. Meanwhile it fetches `lines` cache lines a turn from `ahead`. */
+INLINE void float_tile(const int rows, const int narrow, const int lines, const char *weights[4],
+                       const float *inputs, int64_t stride, int64_t depth, const char *ahead,
+                       Quad results[]) {
+    Floats sums[FLOAT_ROWS][4] = {0};
+    int64_t k = 0;
+    for (; k + LANES <= depth; k += LANES) {
+        UNROLLED(int n = 0; n < lines; n++)
+        __builtin_prefetch(entry(ahead, lines * k + n * LANES, narrow));
+        float_turn(rows, narrow, sums, weights, inputs, stride, k, LANES);
+    }
+    if (k < depth)
+        float_turn(rows, narrow, sums, weights, inputs, stride, k, depth - k);
+    UNROLLED(int i = 0; i < rows; i++)
+    results[i] = lane_sums(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
+}
+
+INLINE void store_quad(float *to, Quad values, int64_t count, int add) {
+    if (count < 4) {
+        for (int j = 0; j < count; j++)
+            to[j] = add ? to[j] + values[j] : values[j];
+        return;
+    }
+    Quad before = {0};
+    if (add)
+        memcpy(&before, to, sizeof before);
+    values += before;
+    memcpy(to, &values, sizeof values);
+}
+
+INLINE void multiply_floats(const int narrow, const Matrix *matrix, Rows input, int64_t top,
+                            int64_t bottom, int64_t first, int64_t last, Rows result, int add) {
+    const int64_t size = matrix->inputs;
+    for (int64_t output = first; output < last; output += 4) {
+        for (int64_t k = 0; k < size; k += DEPTH) {
+            const int64_t depth = smaller(DEPTH, size - k);
+            const char *weights[4];
+            for (int j = 0; j < 4; j++) /* Past the end, the last output repeats. */
+                weights[j] =
+                    entry(matrix->weights, smaller(output + j, last - 1) * size + k, narrow);
+            /* The next four outputs' weights arrive during these passes, a quarter in each. */
+            const int64_t next = smaller(output + 4, matrix->outputs - smaller(4, matrix->outputs));
+            for (int64_t row = top, pass = 0; row < bottom; row += FLOAT_ROWS, pass++) {
+                const float *inputs = row_of(input, row) + k;
+                const char *ahead = entry(matrix->weights, next * size + 4 * k, narrow);
+                Quad sums[FLOAT_ROWS];
+                if (bottom - top > 3 * FLOAT_ROWS) {
+                    ahead = entry(ahead, pass % 4 * depth, narrow);
+                    FOR_TILE(bottom - row, FLOAT_ROWS,
+                             float_tile(N, narrow, 1, weights, inputs, input.stride, depth, ahead,
+                                        sums));
+                } else {
+                    FOR_TILE(bottom - row, FLOAT_ROWS,
+                             float_tile(N, narrow, 4, weights, inputs, input.stride, depth, ahead,
+                                        sums));
+                }
+                for (int64_t i = 0; i < smaller(FLOAT_ROWS, bottom - row); i++)
+                    store_quad(row_of(result, row + i) + output, sums[i], last - output, add || k);
+            }
+        }
+    }
+}
+
+/* How many inputs share a lane. */
+INLINE int lane_inputs(int64_t format) {
+    return format == INT8 && BYTE_DOT ? 4 : 2;
+}
+
+/* `rows` by one panel, whose weights are [inputs / lane_inputs][PANEL][lane_inputs]. */
+INLINE void integer_tile(const int rows, const int format, const Matrix *matrix, const Input *input,
+                         int64_t row, int64_t first, Rows result, int add, int64_t ahead) {
+    const int64_t size = padded(matrix->inputs, ROTATION), stride = input->rounded.stride;
+    const int widens = format == INT8 && !BYTE_DOT, vector_bytes = (widens ? 2 : 4) * LANES;
+    const char *weights = (const char *)matrix->weights + first * size * (format == INT8 ? 1 : 2);
+    const float *inputs = row_of(input->rounded, row);
+    Ints sums[TILE_ROWS][PANEL_VECTORS] = {0};
+    for (int64_t k = 0; k < size / lane_inputs(format); k++) {
+        Ints w[PANEL_VECTORS];
+        UNROLLED(int j = 0; j < PANEL_VECTORS; j++) {
+            if (j * vector_bytes % LINE == 0)
+                __builtin_prefetch((const void *)((uintptr_t)weights + (uintptr_t)ahead));
+            w[j] = widens ? load_widened(weights) : (Ints)load((const float *)weights);
+            weights += vector_bytes;
+        }
+        UNROLLED(int i = 0; i < rows; i++) {
+            int32_t lane;
+            memcpy(&lane, inputs + i * stride + k, sizeof lane);
+            const Ints x = lane + (Ints){0};
+            UNROLLED(int j = 0; j < PANEL_VECTORS; j++) {
+                sums[i][j] = lane_inputs(format) == 4 ? add_byte_products(sums[i][j], w[j], x)
+                                                      : add_word_products(sums[i][j], w[j], x);
+#if defined(KERNELS_avx2)
+                __asm__ volatile("" : "+x"(sums[i][j])); /* gcc would spill sums for products */
+#endif
+            }
+        }
+    }
+    UNROLLED(int i = 0; i < rows; i++) {
+        const float *about = input->scales + 2 * (row + i);
+        const int32_t offset = lane_inputs(format) == 4 ? BYTE_OFFSET * (int32_t)about[1] : 0;
+        UNROLLED(int j = 0; j < PANEL_VECTORS; j++) {
+            const int64_t output = first + j * LANES, count = matrix->outputs - output;
+            float *to = row_of(result, row + i) + smaller(output, matrix->outputs);
+            Floats values = __builtin_convertvector(sums[i][j] - offset, Floats);
+            values *= load(matrix->scales + output) * about[0];
+            store_some(to, add ? values + load_some(to, count) : values, count);
+        }
+    }
+}
+
+INLINE void multiply_integers(const int format, const Matrix *matrix, const Input *input,
+                              int64_t top, int64_t bottom, int64_t first, int64_t last, Rows result,
+                              int add) {
+    const int64_t panel = PANEL * padded(matrix->inputs, ROTATION) * (format == INT8 ? 1 : 2);
+    for (int64_t output = first; output < last; output += PANEL)
+        for (int64_t row = top; row < bottom; row += TILE_ROWS) {
+            /* The last pass over a panel fetches the next, and the only one just ahead of itself.
+             */
+            const int64_t ahead = row > top && row + 2 * TILE_ROWS > bottom ? panel : 2048;
+            FOR_TILE(bottom - row, TILE_ROWS,
+                     integer_tile(N, format, matrix, input, row, output, result, add, ahead));
+        }
+}
+
+/* Stores or adds outputs `first` to `last` of rows `top` to `bottom`. A panel starts at `first`. */
+void multiply(const Matrix *matrix, const Input *input, int64_t top, int64_t bottom, int64_t first,
+              int64_t last, Rows result, int add) {
+    if (matrix->format == FLOAT32)
+        multiply_floats(0, matrix, input->floats, top, bottom, first, last, result, add);
+    else if (matrix->format == BFLOAT16)
+        multiply_floats(1, matrix, input->floats, top, bottom, first, last, result, add);
+    else if (matrix->format == INT8)
+        multiply_integers(INT8, matrix, input, top, bottom, first, last, result, add);
+    else
+        multiply_integers(INT16, matrix, input, top, bottom, first, last, result, add);
+    for (int64_t row = top; matrix->bias && row < bottom; row++)
+        for (int64_t output = first; output < last; output++)
+            row_of(result, row)[output] += matrix->bias[output];
+}
+
+/* A few of T5's numbers are hundreds of times the rest, which would round to zero beside them.
+ * Hadamard's matrix spreads each over a block. Done to inputs and weights alike, it only makes
+ * their product ROTATION times as large. */
+static void rotate(float *block) {
+    enum { VECTORS = ROTATION / LANES };
+    Floats vectors[VECTORS] = {0};
+    for (int lane = 0; lane < LANES; lane++) {
+        Bits shared = (Bits){IN_EACH(QUADS, 0, 1, 2, 3)} & (uint32_t)lane;
+        shared ^= shared >> 2;
+        const Floats signs = (Floats)((shared ^ shared >> 1) << 31 | (Bits)repeated(1));
+        for (int i = 0; i < VECTORS; i++)
+            vectors[i] = add_product(vectors[i], signs, repeated(block[i * LANES + lane]));
+    }
+    UNROLLED(int gap = 1; gap < VECTORS; gap *= 2) {
+        for (int start = 0; start < VECTORS; start += 2 * gap)
+            for (int i = start; i < start + gap; i++) {
+                const Floats a = vectors[i], b = vectors[i + gap];
+                vectors[i] = a + b;
+                vectors[i + gap] = a - b;
+            }
+    }
+    memcpy(block, vectors, sizeof vectors);
+}
+
+/* Leaves in `room` the values in units that suit bytes or 16 bits, and returns the unit. */
+static float to_units(const Matrix *matrix, const float *values, int as_bytes, float *room) {
+    const int64_t size = padded(matrix->inputs, ROTATION);
+    memcpy(room, values, (size_t)matrix->inputs * sizeof *room);
+    memset(room + matrix->inputs, 0, (size_t)(size - matrix->inputs) * sizeof *room);
+    for (int64_t k = 0; matrix->format == INT8 && k < size; k += ROTATION)
+        rotate(room + k);
+    Floats peaks = repeated(1e-30f), squares = {0};
+    for (int64_t k = 0; k < size; k += LANES)
+        peaks = larger(peaks, magnitude(load(room + k)));
+    const float peak = largest_lane(peaks);
+    for (int64_t k = 0; k < size; k += LANES) {
+        const Floats shares = load(room + k) * (1 / peak);
+        squares = add_product(squares, shares, shares);
+    }
+    const float norm = sqrtf(lane_sum(squares)); /* in peaks */
+    if (!isfinite(norm)) {
+        memset(room, 0, (size_t)size * sizeof *room);
+        return NAN;
+    }
+    const float levels = as_bytes ? 127 : fminf(32767, WORD_NORM / norm);
+    for (int64_t k = 0; k < size; k += LANES)
+        store(room + k, (Floats)nearest(load(room + k) * (levels / peak)));
+    return peak / levels;
+}
+
+INLINE int32_t integer_at(const float *room, int64_t k) {
+    int32_t value;
+    memcpy(&value, room + k, sizeof value);
+    return value;
+}
+
+/* Each row has its own scale: a shared one would make a sentence depend on its batch. */
+void round_row(const Matrix *matrix, const Input *input, int64_t row, float *room) {
+    const int64_t size = padded(matrix->inputs, ROTATION);
+    const int as_bytes = lane_inputs(matrix->format) == 4;
+    void *rounded = row_of(input->rounded, row);
+    int32_t sum = 0;
+    input->scales[2 * row] = to_units(matrix, row_of(input->floats, row), as_bytes, room);
+    for (int64_t k = 0; as_bytes && k < size; k++)
+        sum += ((int8_t *)rounded)[k] = (int8_t)integer_at(room, k);
+    for (int64_t k = 0; !as_bytes && k < size; k++)
+        ((int16_t *)rounded)[k] = (int16_t)integer_at(room, k);
+    input->scales[2 * row + 1] = (float)sum;
+}
+
+typedef struct {
+    const Matrix *matrix;
+    const float *weights;
+    float *room;
+    int64_t slices;
+} Packing;
+
+static void pack_slice(const void *job, int64_t slice) {
+    const Packing *packing = job;
+    const Matrix *matrix = packing->matrix;
+    const int64_t size = padded(matrix->inputs, ROTATION), panels = parts(matrix->outputs, PANEL);
+    const int64_t last = smaller(panels * (slice + 1) / packing->slices * PANEL, matrix->outputs);
+    const int is_int8 = matrix->format == INT8, together = lane_inputs(matrix->format);
+    float *room = packing->room + slice * size;
+    for (int64_t output = panels * slice / packing->slices * PANEL; output < last; output++) {
+        const float unit =
+            to_units(matrix, packing->weights + output * matrix->inputs, is_int8, room);
+        matrix->scales[output] = is_int8 ? unit / ROTATION : unit;
+        int64_t place = output / PANEL * PANEL * size + output % PANEL * together;
+        for (int64_t k = 0; k < size; k += together, place += PANEL * together)
+            for (int n = 0; n < together; n++) {
+                const int32_t value = integer_at(room, k + n);
+                if (is_int8)
+                    ((uint8_t *)matrix->weights)[place + n] = (uint8_t)(value + BYTE_OFFSET);
+                else
+                    ((int16_t *)matrix->weights)[place + n] = (int16_t)value;
+            }
+    }
+}
+
+/* Fills `matrix` from `weights` [outputs][inputs]. `room` has a padded row for each thread. */
+EXPORT void t5_pack(const Matrix *matrix, const float *weights, float *room, int64_t threads) {
+    begin_call(threads);
+    for_each(threads, threads, pack_slice, &(Packing){matrix, weights, room, threads});
+    end_call(threads);
+}
