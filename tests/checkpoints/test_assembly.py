@@ -122,8 +122,3 @@ def test_sentinels_without_embeddings_are_only_a_warning(tiny_checkpoint, tmp_pa
     module, _ = assemble(with_fewer_rows(tiny_checkpoint, tmp_path / "copy", rows))
     assert module.geometry.vocab_size == rows
     assert "<extra_id_N>" in caplog.text
-
-
-def test_a_training_run_holds_its_own_aligned_copy(tiny_checkpoint, tmp_path):
-    module, _ = assemble(tiny_checkpoint, serialization_dir=tmp_path)
-    assert {weight.data_ptr() % 64 for weight in module.parameters()} == {0}

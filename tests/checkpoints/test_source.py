@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from allennlp_t5heads.checkpoints import read_checkpoint, write_archive, write_f
 from allennlp_t5heads.errors import InputError
 from support.checkpoint_edits import DELETE, assert_same_logits, copy_checkpoint, stored_tensors
 from support.checkpoints import reference_model
+from support.commands import run_python
 
 OLD_UNTIED = {"tie_word_embeddings": False, "scale_decoder_outputs": DELETE}
 OLD_TIED = {"tie_word_embeddings": DELETE, "scale_decoder_outputs": DELETE}
@@ -231,11 +233,63 @@ def test_a_mistyped_path_is_not_sought_on_the_hub(name):
 
 @pytest.mark.classic
 @pytest.mark.parametrize("form", ["safetensors", "bin"])
-def test_training_never_writes_through_to_the_file(tiny_checkpoint, tmp_path, form):
+def test_a_live_model_is_free_of_its_file(tiny_checkpoint, tmp_path, form):
     folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy", form=form)
-    before = {file: file.read_bytes() for file in folder.iterdir()}
-    trained, _ = assemble(folder)
-    for weight in trained.parameters():
-        weight.data.add_(1.0)
-    assert {file: file.read_bytes() for file in folder.iterdir()} == before
-    assert_same_logits(assemble(folder)[0], reference_model(tiny_checkpoint))
+    module, _ = assemble(folder)
+    (file,) = folder.glob(f"*.{form}")
+    with open(file, "r+b") as in_place:
+        in_place.write(bytes(file.stat().st_size))
+    assert_same_logits(module, reference_model(tiny_checkpoint))
+    assert {weight.data_ptr() % 64 for weight in module.parameters()} == {0}
+
+
+PEAK_OF_LOADING = """
+import re, sys
+from pathlib import Path
+from allennlp_t5heads import T5HeadsPredictor
+
+def resident(key):
+    return 1024 * int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+T5HeadsPredictor.load(sys.argv[1])  # so that the libraries' own pages are counted before
+Path("/proc/self/clear_refs").write_text("5")
+before = resident("VmRSS")
+predictor = T5HeadsPredictor.load(sys.argv[2])
+print(resident("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak")
+@pytest.mark.parametrize("form", ["safetensors", "bfloat16", "bin", "archive"])
+def test_loading_holds_the_weights_once(tiny_checkpoint, tmp_path, form):
+    tensors, rows = stored_tensors(tiny_checkpoint), 300_000
+    for name in ("shared.weight", "lm_head.weight"):
+        tensors[name] = torch.rand(rows, 32).to(torch.bfloat16 if form == "bfloat16" else None)
+    if form == "safetensors":  # Some files repeat the table for each stack.
+        tensors["encoder.embed_tokens.weight"] = tensors["shared.weight"].clone()
+    kind = "bin" if form == "bin" else "safetensors"
+    model = copy_checkpoint(tiny_checkpoint, tmp_path / "large", tensors, kind, vocab_size=rows)
+    if form == "archive":
+        write_archive(read_checkpoint(model), model := tmp_path / "model.tar.gz")
+    result = run_python("-c", PEAK_OF_LOADING, tiny_checkpoint, model)
+    assert int(result.stdout) == pytest.approx(2 * rows * 32 * 4, rel=0.15), result.stderr
+
+
+@pytest.mark.parametrize(
+    "variant, usual",
+    [
+        ("model.fp16.safetensors", "model.safetensors"),
+        ("pytorch_model.fp16.bin", "pytorch_model.bin"),
+        ("model.safetensors.index.fp16.json", "model.safetensors.index.json"),
+    ],
+)
+def test_a_variant_of_the_weights_is_named(tiny_checkpoint, run_allennlp, tmp_path, variant, usual):
+    folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy")
+    (folder / "model.safetensors").rename(folder / variant)
+    message = run_allennlp("t5heads", "import", folder, tmp_path / "new.tar.gz").stderr
+    assert f"only as the variant {variant}" in message and f"rename that to {usual}." in message
+
+
+def test_a_subfolder_on_the_hub_is_named(run_allennlp):
+    message = run_allennlp("t5heads", "inspect", "owner/model/checkpoint-5").stderr
+    assert "hf download owner/model --include 'checkpoint-5/*'" in message

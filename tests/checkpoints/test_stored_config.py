@@ -1,0 +1,263 @@
+"""A model is data: opening one runs, writes, fetches and packs nothing that it names."""
+
+import json
+import shutil
+import sys
+import tarfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from allennlp.models import load_archive
+from allennlp.predictors import Predictor
+
+from allennlp_t5heads import T5HeadsModule, T5HeadsPredictor
+from allennlp_t5heads.checkpoints import read_checkpoint
+from allennlp_t5heads.checkpoints.bundle import MANIFEST
+from allennlp_t5heads.errors import InputError
+from support.checkpoint_edits import copy_checkpoint
+
+# Importing this module leaves a mark, which is how a test sees that its name was resolved.
+STRANGER = """
+from logging import FileHandler
+from pathlib import Path
+from allennlp_t5heads import T5HeadsReader
+
+Path("mark").touch()
+
+class Reader(T5HeadsReader):
+    pass
+"""
+PREDICT, EVALUATE = "predict {} in.jsonl", "evaluate {} pairs.tsv"
+HANDLER = {"type": "logging.FileHandler", "filename": "mark"}
+STOCK_TOKENIZER = {"type": "pretrained_transformer", "model_name": "absent"}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, tiny_archive, pairs_file):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    shutil.copytree(tiny_archive.parent, "run", ignore=shutil.ignore_patterns("*_state_*", "*.gz"))
+    shutil.copy(pairs_file, "pairs.tsv")
+    Path("in.jsonl").write_text('{"source": "Hello"}\n')
+    Path("stranger.py").write_text(STRANGER)
+    yield
+    sys.modules.pop("stranger", None)
+
+
+@pytest.fixture
+def run(run_allennlp):
+    return lambda line, model="run": run_allennlp(*line.format(model).split())
+
+
+def store(changes, file="run/config.json"):
+    """Sets keys, given by their dotted names, in a JSON file."""
+    content = json.loads(Path(file).read_text())
+    for name, value in changes.items():
+        *parents, key = name.split(".")
+        block = content
+        for parent in parents:
+            block = block.setdefault(parent, {})
+        block[key] = value
+    Path(file).write_text(json.dumps(content))
+
+
+def packed(folder="run"):
+    with tarfile.open("model.tar.gz", "w:gz") as archive:
+        archive.add(folder, ".")
+    return "model.tar.gz"
+
+
+def assert_refused(result, cause):
+    assert result.returncode == 1 and cause in result.stderr.splitlines()[-1], result.stderr
+    assert not Path("mark").exists()
+
+
+@pytest.mark.parametrize(
+    "command, changes",
+    [
+        (PREDICT, {"dataset_reader": HANDLER}),
+        (PREDICT, {"model": HANDLER}),
+        (PREDICT, {"model": "stranger.Reader"}),
+        (PREDICT, {"model.checkpoint_wrapper": "stranger.Reader"}),
+        (PREDICT, {"model.beam_search.constraints": [HANDLER]}),
+        (PREDICT, {"model.regularizer.regexes": [["t5.lm_head", "stranger.Reader"]]}),
+        ("t5heads generate {} in.jsonl", {"validation_dataset_reader": HANDLER}),
+        (EVALUATE, {"dataset_reader": {"type": "interleaving", "readers": {"a": HANDLER}}}),
+        (EVALUATE, {"data_loader": HANDLER}),
+        (EVALUATE, {"data_loader": {"batch_sampler": "stranger.Reader"}}),
+        (EVALUATE, {"evaluation.batch_serializer": HANDLER}),
+    ],
+    ids=str,
+)
+def test_a_dotted_name_is_neither_imported_nor_built(run, command, changes):
+    store(changes)
+    assert_refused(run(command, packed()), "--include-package")
+
+
+@pytest.mark.parametrize("load", [T5HeadsPredictor.load, load_archive, Predictor.from_path])
+@pytest.mark.parametrize("has_bundle", [True, False])
+def test_python_refuses_a_dotted_name_too(load, has_bundle):
+    store({"dataset_reader": HANDLER, "model.type": "t5heads" if has_bundle else "simple_tagger"})
+    if not has_bundle:
+        shutil.rmtree(Path("run", MANIFEST).parent)
+    for name in ("run", packed()):
+        with pytest.raises(InputError, match="FileHandler, but a model may only name|not a T5"):
+            load(name)
+    assert not Path("mark").exists()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        PREDICT,
+        "t5heads inspect {}",
+        "t5heads import {} new.tar.gz",
+        "t5heads precompute {} new.tar.gz",
+        "t5heads rank {} pairs.tsv",
+    ],
+)
+def test_the_manifest_names_no_attention_of_its_own(run, command):
+    store({"geometry.encoder_attention.type": "stranger.Reader"}, f"run/{MANIFEST}")
+    assert_refused(run(command), "--include-package stranger")
+    with pytest.raises(InputError, match="--include-package stranger"):
+        T5HeadsModule.from_pretrained_module("run", load_weights=False)
+
+
+def test_an_included_package_may_be_named_for_parts_of_the_right_kind(run):
+    store({"dataset_reader.type": "stranger.Reader"})
+    assert_refused(run(PREDICT + " --include-package json"), "--include-package stranger")
+    assert "predicted_text" in run(PREDICT + " --include-package stranger").stdout
+    Path("mark").unlink()
+    store({"dataset_reader": {**HANDLER, "type": "stranger.FileHandler"}})
+    assert_refused(run(PREDICT + " --include-package stranger"), "is not a DatasetReader")
+
+
+def test_a_dotted_name_in_the_users_own_config_trains(tiny_config, run_allennlp, tmp_path):
+    name = "allennlp_t5heads.attention.dot_product.DotProductAttention"
+    config = tiny_config(tmp_path, load_weights=False, module={"encoder_attention": name})
+    assert run_allennlp("train", config, "-s", "own").returncode == 0
+    assert read_checkpoint("own/model.tar.gz").geometry.encoder_attention["type"] == name
+
+
+@pytest.mark.parametrize(
+    "changes, cause",
+    [
+        ({"dataset_reader.serialization_dir": "mark"}, "dataset_reader.serialization_dir"),
+        ({"model.serialization_dir": "mark"}, "model.serialization_dir"),
+        ({"model.saved_weights": "other.th"}, "model.saved_weights"),
+        ({"model.vocab": {"type": "from_files", "directory": "."}}, "model.vocab"),
+        ({"model.lora._pretrained": {"archive_file": "other"}}, "model.lora._pretrained"),
+        ({"model.type": "simple_tagger"}, "'simple_tagger', which is no part of a T5"),
+        ({"dataset_reader": {"type": "babi"}}, "'babi', which is no part of a T5"),
+        *[
+            (
+                {
+                    "dataset_reader": {
+                        "type": "seq2seq",
+                        "source_tokenizer": {**STOCK_TOKENIZER, "tokenizer_kwargs": {key: "mark"}},
+                    }
+                },
+                f"tokenizer_kwargs.{key}",
+            )
+            for key in ("trust_remote_code", "cache_dir", "vocab_file")
+        ],
+    ],
+    ids=str,
+)
+def test_no_key_opens_another_place(run, changes, cause):
+    store(changes)
+    assert_refused(run(PREDICT), cause)
+
+
+def test_a_stored_config_is_not_jsonnet(run):
+    Path("secret.txt").write_text("hunter2")
+    text = Path("run/config.json").read_text().rstrip()
+    Path("run/config.json").write_text(text + ' + {dataset_reader+: {a: importstr "secret.txt"}}')
+    for name in ("run", packed()):
+        assert_refused(run(PREDICT, name), "config.json is not a JSON object")
+        with pytest.raises(InputError, match="config.json is not a JSON object"):
+            load_archive(name)
+
+
+def test_a_published_folder_cannot_pass_for_a_run(run, tiny_checkpoint):
+    stored = {"model": {"type": "t5", "model_name": "run"}, "dataset_reader": HANDLER}
+    copy_checkpoint(tiny_checkpoint, Path("published"), **stored)
+    shutil.copytree("run/vocabulary", "published/vocabulary")
+    line = "t5heads generate {} in.jsonl --max-steps 4"
+    assert run(line, "published").stdout == run(line, tiny_checkpoint).stdout != ""
+    Path("published/config.json").write_text(json.dumps(stored))
+    assert_refused(run(PREDICT, "published"), "config.json lacks vocab_size")
+
+
+@pytest.mark.parametrize("key", ["model_name", "archive_file", "base_model_name_or_path"])
+def test_a_stored_address_is_not_fetched(run, key):
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            requests.append(self.path)
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/model.tar.gz"
+        shutil.rmtree(Path("run", MANIFEST).parent)
+        store({"model": {"type": "t5" if key == "model_name" else "from_archive", key: address}})
+        if key == "base_model_name_or_path":
+            Path("run/config.json").unlink()
+            Path("run/adapter_config.json").write_text(json.dumps({key: address}))
+        result = run(PREDICT)
+        server.shutdown()
+    assert_refused(result, "is never fetched")
+    assert requests == []
+
+
+class Touch:
+    def __reduce__(self):
+        return Path.touch, (Path("mark"),)
+
+
+def test_another_kind_of_model_unpickles_only_tensors(run):
+    shutil.rmtree(Path("run", MANIFEST).parent)
+    store({"model": {"type": "simple_tagger"}, "dataset_reader": {"type": "sequence_tagging"}})
+    torch.save({"weight": Touch()}, "run/best.th")
+    assert_refused(run(PREDICT), "objects other than tensors")
+
+
+def test_import_packs_nothing_from_outside_the_run(run, tmp_path):
+    Path("private").mkdir()
+    Path("private/key.txt").write_text("hunter2")
+    Path("run/notes.txt").write_text("kept")
+    Path("run/vocabulary/tags.txt").symlink_to(tmp_path / "private/key.txt")
+    Path("run/linked").symlink_to(tmp_path / "private")
+    patterns = ["notes.txt", "linked", "linked/*", "../private", str(tmp_path / "private")]
+    store({"include_in_archive": patterns})
+    result = run("t5heads import {} new.tar.gz")
+    assert b"hunter2" not in Path("new.tar.gz").read_bytes()
+    assert read_checkpoint("new.tar.gz").files["notes.txt"] == b"kept"
+    for name in ("vocabulary/tags.txt", "linked/key.txt", "../private", tmp_path / "private"):
+        assert f"{name}: it is" in result.stderr
+
+
+def test_the_hub_caches_own_links_are_followed(run, tiny_checkpoint):
+    Path("run/vocabulary/tags.txt").write_text("noun\n")
+    Path("blobs").mkdir()
+    for number, original in enumerate([Path("run"), tiny_checkpoint]):
+        for index, file in enumerate(filter(Path.is_file, original.rglob("*"))):
+            link = Path("snapshots", str(number), file.relative_to(original))
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(Path(shutil.copy(file, f"blobs/{number}-{index}")).resolve())
+        result = run(f"t5heads import snapshots/{number} {number}.tar.gz")
+        assert result.returncode == 0 and "Leaving out" not in result.stderr
+    assert read_checkpoint("0.tar.gz").files["vocabulary/tags.txt"] == b"noun\n"
+
+
+def test_a_linked_generation_config_must_be_one(run, tiny_checkpoint):
+    file = copy_checkpoint(tiny_checkpoint, Path("published")) / "generation_config.json"
+    Path("login.json").write_text('{"password": "hunter2"}')
+    file.unlink(missing_ok=True)
+    file.symlink_to("../login.json")
+    assert_refused(run("t5heads import {} new.tar.gz", "published"), "links to some other file")
