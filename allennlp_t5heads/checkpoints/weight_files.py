@@ -111,7 +111,7 @@ def _read_safetensors(path: Path) -> Tensors:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
         # The largest come first, so that a repeated table is gone before the others need room.
-        for name in sorted(names, key=lambda name: -math.prod(header[name]["shape"])):
+        for name in sorted(names, key=lambda n: (-math.prod(header[n]["shape"]), "lm_head" in n)):
             entry = header[name]
             stored = {**_FLOATS, **_OTHER_TYPES, "BOOL": torch.bool}.get(entry["dtype"])
             if stored is None:
