@@ -141,6 +141,8 @@ def _config(geometry: Geometry) -> Dict[str, Any]:
     activation = "gelu" if gated and geometry.activation == "gelu_new" else geometry.activation
     return {
         **{theirs: getattr(geometry, ours) for ours, theirs in CONFIG_KEYS.items()},
+        # Without this key, transformers 5 gives the decoder a cache of the encoder's depth.
+        "decoder_layers": geometry.num_decoder_layers,
         "model_type": family,
         "architectures": [f"{family.upper()}ForConditionalGeneration"],
         "is_encoder_decoder": True,

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, List, Optional, Tuple
 
+from allennlp_t5heads.checkpoints import inputs_of
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import Reads, new_file
@@ -55,7 +56,7 @@ def measure_and_report(
     args: argparse.Namespace, measure: Callable, table: Callable[[Any], str], figure: Callable
 ) -> None:
     with ExitStack() as stack:
-        plot = claim_plot(stack, args, [args.model, args.data])
+        plot = claim_plot(stack, args, [*inputs_of(args.model), args.data])
         predictor = options.load_predictor(args)
         sources, targets = _read_ids(predictor.reader, args.data, args.max_pairs)
         result = measure(predictor.model.t5, sources, targets, args.batch_size)

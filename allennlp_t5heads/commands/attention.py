@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 
 from allennlp_t5heads.analysis.attention_page import attention_page
+from allennlp_t5heads.checkpoints import inputs_of
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import new_file
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--output {args.output} must end in .html or .png.")
     if not args.source.strip():
         raise InputError("--source is empty. Give the text that the model should read.")
-    with new_file(args.output, args.force, [args.model]) as path:
+    with new_file(args.output, args.force, inputs_of(args.model)) as path:
         maps = options.load_predictor(args).attention(args.source, args.target)
         if suffix == ".html":
             page = attention_page(maps, args.site, args.layers, args.heads, Path(args.model).name)

@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence, TextIO
 
+from allennlp_t5heads.checkpoints import inputs_of
 from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.files import Reads, new_file
 from allennlp_t5heads.layers.precision import PRECISIONS
@@ -57,7 +58,8 @@ def line_output(args: argparse.Namespace, inputs: Reads) -> Iterator[TextIO]:
         terminal.end_with_reader()
         yield sys.stdout
         return
-    with new_file(args.output, args.force, [args.model, *inputs], keep_unfinished=True) as path:
+    reads = [*inputs_of(args.model), *inputs]
+    with new_file(args.output, args.force, reads, keep_unfinished=True) as path:
         with open(path, "w", encoding="utf-8", newline="\n") as output:
             yield output
 

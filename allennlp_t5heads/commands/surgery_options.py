@@ -64,7 +64,7 @@ def read_model(args: argparse.Namespace) -> Checkpoint:
 
 
 def inputs(args: argparse.Namespace, checkpoint: Checkpoint) -> List[str]:
-    return [args.model, *files_of(args.data, {**reader_keys_of(checkpoint), **args.reader})]
+    return [*checkpoint.inputs, *files_of(args.data, {**reader_keys_of(checkpoint), **args.reader})]
 
 
 def read_examples(args: argparse.Namespace, checkpoint: Checkpoint) -> Examples:

@@ -70,7 +70,11 @@ def test_the_base_is_found_after_a_move(home, tmp_path):
     expected = read_checkpoint(home / "run" / "model.tar.gz").weights
     together = shutil.copytree(home, tmp_path / "together")
     alone = shutil.copytree(home / "run", tmp_path / "alone")
-    for name, base in [(together / "run", together), (together / "adapter", together), (alone, home)]:
+    for name, base in [
+        (together / "run", together),
+        (together / "adapter", together),
+        (alone, home),
+    ]:
         checkpoint = read_checkpoint(name)
         torch.testing.assert_close(checkpoint.weights, expected)
         assert str(base / "base") in checkpoint.inputs

@@ -58,7 +58,9 @@ def test_the_start_id_is_honoured_and_exported(tiny_checkpoint, usual_ids, run_a
 
 
 @pytest.mark.parametrize("also_the_usual", [True, False])
-def test_end_ids_are_honoured_and_exported(tiny_checkpoint, usual_ids, run_allennlp, also_the_usual):
+def test_end_ids_are_honoured_and_exported(
+    tiny_checkpoint, usual_ids, run_allennlp, also_the_usual
+):
     end = max(usual_ids, key=len)[2]
     ends = [1, end] if also_the_usual else end
     folder = with_settings(tiny_checkpoint, "model", {**USUAL, "eos_token_id": ends})

@@ -138,7 +138,9 @@ def test_inspect_shows_the_task(run, tiny_checkpoint):
 
 def answers_of_the_card(folder, records=None):
     """What the card's example prints, with each of `records` in place of its own."""
-    (code,) = re.findall(r"^```python\n(.*?)^```$", Path(folder, "README.md").read_text(), re.M | re.S)
+    (code,) = re.findall(
+        r"^```python\n(.*?)^```$", Path(folder, "README.md").read_text(), re.M | re.S
+    )
     setup, *examples = re.split(r"^record = ", code, flags=re.M)
     printed = []
     names = {"print": printed.append}
@@ -167,7 +169,9 @@ def test_the_card_follows_our_defaults_and_keeps_texts_as_texts(tiny_checkpoint,
     checkpoint.config["model"]["beam_search"].update(beam_size=1, max_steps=6)
     write_folder(checkpoint, "exported")
     records = [{"source": "The house is small."}, {"source": "Good morning."}]
-    assert answers_of_the_card("exported", records) == T5HeadsPredictor.load("exported").generate(records)
+    assert answers_of_the_card("exported", records) == T5HeadsPredictor.load("exported").generate(
+        records
+    )
 
 
 def test_an_adapter_keeps_the_task_and_has_a_card(run, answers):
