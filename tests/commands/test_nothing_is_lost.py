@@ -74,6 +74,14 @@ def test_force_does_not_delete_a_folder_with_an_input(run_allennlp, command, key
     assert "run/model.tar.gz" in fails_and_changes_nothing(run_allennlp, *arguments)
 
 
+def test_force_does_not_delete_the_base_of_the_model(run_allennlp, tiny_config):
+    pytest.importorskip("peft")
+    config = tiny_config(Path(), model_name="run", lora={"rank": 2}, metrics=[])
+    assert run_allennlp("train", config, "-s", "lora").returncode == 0
+    arguments = ["train", tiny_config(Path(), model_name="lora"), "-s", "run", "--force"]
+    assert "another input" in run_allennlp(*arguments).stderr and Path("run/best.th").exists()
+
+
 @pytest.mark.parametrize(
     "command, cause",
     [

@@ -41,7 +41,7 @@ def train_in_processes(run, model, data, overrides, *flags):
     arguments = train_arguments(run, model, overrides, "distributed")
     result = allennlp_command(*arguments, *flags, env={"TRAIN": data, "DEV": data})
     assert result.returncode == 0, result.stderr[-3000:]
-    assert "local_rank" not in result.stderr
+    assert "local_rank" not in result.stderr and "is not empty" not in result.stderr
     return run
 
 

@@ -7,6 +7,7 @@ from typing import Any, Dict, List
 
 from allennlp.common import Params
 
+from allennlp_t5heads.checkpoints import inputs_of
 from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.commands.ownership import is_our_config
 from allennlp_t5heads.data.paths import files_of
@@ -15,6 +16,7 @@ from allennlp_t5heads.files import PathLike, refuse_to_overwrite, refuse_to_repl
 from allennlp_t5heads.training.run_folder import LOCK, RunFolder
 
 _NAMES_A_FILE = re.compile("path|file|directory|model_name")
+_NAMES_A_MODEL = ("model.model_name", "model.archive_file")
 _COUNTS = re.compile(
     "batch_size|batches_per_epoch|max_instances_in_memory|max_tokens|num_epochs"
     "|num_gradient_accumulation_steps"
@@ -57,10 +59,13 @@ def _check_before_deleting(folder: Path, config: Path, params: Params) -> None:
 
 
 def _files_named(params: Params) -> List[PathLike]:
-    named = [value for key, value in params.as_flat_dict().items() if _NAMES_A_FILE.search(key)]
+    named = {key: name for key, name in params.as_flat_dict().items() if _NAMES_A_FILE.search(key)}
     reader = params.params.get("dataset_reader")
-    data = [file for value in named for file in files_of(value, reader)]
-    return [*data, *(value for value in named if isinstance(value, str))]
+    files: List[PathLike] = [file for name in named.values() for file in files_of(name, reader)]
+    for key, name in named.items():
+        if isinstance(name, str):
+            files += inputs_of(name) if key in _NAMES_A_MODEL else [name]
+    return files
 
 
 def check_counts(config: Params) -> None:
