@@ -26,6 +26,7 @@ _NEEDLESS_WARNINGS = (
     "patience was set to None",
     "completed its entire epoch",
     "Parameter local_rank for class",
+    "vocabulary serialization directory",  # It holds what our reader and model put there.
 )
 
 
