@@ -1,31 +1,33 @@
-"""Answer each line of a text file with one line.
+"""Answer each line of a text file with one line, or each row of a table in a new column.
 
-The input may be of any length, gzipped, or - for standard input. Outputs keep its order.
+A table is a CSV, TSV, JSON Lines, Parquet or Excel file. Text may be of any length, gzipped,
+or - for standard input. Outputs keep its order.
 An option that is left out comes from the archive, if it sets one.
 """
 
 import argparse
 import json
+import os
 import sys
-from itertools import islice
-from typing import Any, Dict, Iterator, List, Optional
-
-from tqdm import tqdm
+from contextlib import nullcontext
+from typing import Any, ContextManager, Dict, Iterator, List, Optional
 
 from allennlp_t5heads.answers import Answer
-from allennlp_t5heads.commands import options
-from allennlp_t5heads.data.lines import DEFAULT_ENCODING, chunks, read_lines
+from allennlp_t5heads.commands import answering, options, terminal
+from allennlp_t5heads.data.lines import DEFAULT_ENCODING, extension, read_lines
 from allennlp_t5heads.data.pairs import Pair
 from allennlp_t5heads.data.reader import T5HeadsReader
+from allennlp_t5heads.data.table_output import JSON_EXTENSIONS, holds_rows, write_records
 from allennlp_t5heads.decoding.options import OPTIONS, SearchOptions
-from allennlp_t5heads.decoding.sampling import Seeds
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.layers.batches import WINDOW_BATCHES
+from allennlp_t5heads.files import new_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_running_model(parser)
-    parser.add_argument("input", metavar="INPUT", help="one text a line; - is standard input")
+    parser.add_argument(
+        "input", metavar="INPUT", help="a table, or one text a line; - is standard input"
+    )
     options.add_line_output(parser, "with scores, and the n-best list")
     parser.add_argument("--encoding", default=DEFAULT_ENCODING, help="the input's encoding")
     parser.add_argument("--part", help="the part of the model's task that the input is for")
@@ -33,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-sentinels", action="store_true", help="leave <extra_id_N> tokens in the text"
     )
+    answering.add_table_flags(parser)
     search = parser.add_argument_group("the search")
     for name, option in OPTIONS.items():
         kind, meaning = option.metadata["kind"], option.metadata["help"]
@@ -56,43 +59,93 @@ def run(args: argparse.Namespace) -> None:
     given = {name: getattr(args, name) for name in OPTIONS}
     SearchOptions().updated(**given)  # Bad flags and a bad file should not wait for the model.
     prefixes = _prefix_for_each_line(args, given)
-    count = None if args.input == "-" else sum(1 for _ in read_lines(args.input, args.encoding))
-    if prefixes is not None and count not in (None, len(prefixes)):
-        raise InputError(f"{args.input} has {count} lines, but {len(prefixes)} target prefixes.")
-    unused_prefixes = iter(prefixes or ())
+    has_rows = holds_rows(args.input)
+    writes_table = (has_rows or holds_rows(args.output)) and not args.json
+    _check_files(args)
 
-    with options.line_output(args, [args.input, args.target_prefix_file]) as output:
+    with _output(args, writes_table) as output:
         predictor = options.load_predictor(args)
-        model, seeds = predictor.model, Seeds()
+        reader, model = predictor.reader, predictor.model
         settings = model.search_options(generation_config=args.generation_config, **given)
         if settings.n_best > 1 and not args.json:
             raise InputError(f"n_best is {settings.n_best}, but a line holds one text. Add --json.")
-        if args.part is not None and args.part not in predictor.reader.task.parts:
-            names = ", ".join(predictor.reader.task.parts) or "none"
+        if args.part is not None and args.part not in reader.task.parts:
+            names = ", ".join(reader.task.parts) or "none"
             raise InputError(f"--part is {args.part!r}, but the model's parts are: {names}.")
-        for _ in _pairs(args, predictor.reader) if count else ():
-            pass  # A line that the task cannot read should cost no work.
+        reader = _for_this_table(reader, args) if has_rows else reader
+        # A line that the task cannot read should cost no work.
+        count = None if args.input == "-" else sum(1 for _ in _pairs(args, reader))
+        if prefixes is not None and count not in (None, len(prefixes)):
+            raise InputError(
+                f"{args.input} has {count} lines, but {len(prefixes)} target prefixes."
+            )
+
+        lines = (
+            list(read_lines(args.input, args.encoding)) if writes_table and not has_rows else None
+        )
+        unused = None if prefixes is None else iter(prefixes)
         is_typed = args.input == "-" and sys.stdin.isatty()
-        size = 1 if is_typed else WINDOW_BATCHES * settings.batch_size
-        with tqdm(unit=" lines", total=count, mininterval=1, smoothing=0, disable=None) as progress:
-            for window in chunks(
-                _pairs(args, predictor.reader), size, lambda pair: len(pair.source)
-            ):
-                if prefixes is not None:
-                    own = list(islice(unused_prefixes, len(window)))
-                    settings = settings.updated(target_prefixes=own)
-                found = model.answer(predictor.questions(window, settings), progress.update, seeds)
-                output.writelines(_line(answer, args.json) + "\n" for answer in found)
-                output.flush()
+        pairs = _pairs(args, reader, lines)
+        found = answering.answers(predictor, pairs, settings, count, unused, is_typed)
+        if lines is not None:
+            cells = list(map(answering.as_cell, found))
+            write_records(output, (({"source": line}, cell) for line, cell in zip(lines, cells)))
+        elif writes_table:
+            answering.write_answered(output, args.input, reader, found, args.part)
+        else:
+            for answer in found:
+                print(_line(answer, args.json), file=output, flush=True)
         # Standard input could not be counted beforehand.
-        if prefixes and next(unused_prefixes, None) is not None:
+        if prefixes and unused and next(unused, None) is not None:
             raise InputError(f"The input has fewer lines than its {len(prefixes)} target prefixes.")
     model.notices.report()
 
 
-def _pairs(args: argparse.Namespace, reader: T5HeadsReader) -> Iterator[Pair]:
-    for number, line in enumerate(read_lines(args.input, args.encoding), 1):
-        yield reader.to_pair(line, args.input, number, args.part)
+def _check_files(args: argparse.Namespace) -> None:
+    if args.json and holds_rows(args.output) and extension(args.output) not in JSON_EXTENSIONS:
+        raise InputError(f"--json writes JSON Lines, but {args.output} names a table. Drop one.")
+    if holds_rows(args.input):
+        if not os.path.isfile(args.input):
+            raise InputError(f"{args.input} cannot be read: there is no such file.")
+        return
+    for flag in answering.TABLE_FLAGS:
+        if getattr(args, flag) is not None:
+            raise InputError(
+                f"--{flag.replace('_', '-')} is for a table, but {args.input} is read as one text "
+                "a line. A table's name ends in .csv, .tsv, .jsonl, .parquet or .xlsx."
+            )
+    for _ in read_lines(args.input, args.encoding) if args.input != "-" else ():
+        pass
+
+
+def _output(args: argparse.Namespace, writes_table: bool) -> ContextManager[Any]:
+    """A stream for lines. For a table, a path, or None for standard output."""
+    inputs = [args.input, args.target_prefix_file]
+    if not writes_table:
+        return options.line_output(args, inputs)
+    if args.output in (None, "-"):
+        terminal.end_with_reader()
+        return nullcontext()
+    return new_file(args.output, args.force, [args.model, *inputs], keep_unfinished=True)
+
+
+def _for_this_table(reader: T5HeadsReader, args: argparse.Namespace) -> T5HeadsReader:
+    """Of how the training files were laid out, only a column's name says anything of this one."""
+    unknown = ["target_field", "source_suffix", "target_suffix", "quoting", "sheet"]
+    is_numbered = isinstance(
+        reader.parts[args.part or reader.parts.default].format.source_field, int
+    )
+    keys = dict.fromkeys(unknown + ["source_field"] * is_numbered)
+    return answering.table_reader(reader, args, encoding=args.encoding, strict=True, **keys)
+
+
+def _pairs(
+    args: argparse.Namespace, reader: T5HeadsReader, lines: Optional[List[str]] = None
+) -> Iterator[Pair]:
+    if holds_rows(args.input):
+        return reader.pairs(args.input if args.part is None else {args.part: args.input})
+    numbered = enumerate(read_lines(args.input, args.encoding) if lines is None else lines, 1)
+    return (reader.to_pair(line, args.input, number, args.part) for number, line in numbered)
 
 
 def _prefix_for_each_line(args: argparse.Namespace, given: Dict[str, Any]) -> Optional[List[str]]:

@@ -29,4 +29,3 @@ class Findings:
         self.groups: List[List[str]] = []  # each data file, or each source file with its targets
         self.layout = ""  # how the first file was understood
         self.skipped: DefaultDict[str, Lines] = defaultdict(Lines)  # by reason
-        self.doubts: DefaultDict[str, Lines] = defaultdict(Lines)  # by warning, with its remedy

@@ -68,7 +68,9 @@ class FileFormat:
     sheet: Optional[str] = None
     no_answer: Optional[str] = "unanswerable"  # None skips a question that has no answer
     labels: Sequence[str] = ()  # as the data stores them; a number is spelt as it is here
-    strict: bool = False  # see `find_columns`
+    # For a table that is not known to be a data set, so that any of its columns may be meant:
+    strict: bool = False  # a first row is data only if it reads like data
+    fields_required: bool = False  # nothing stands in for the `source_field`
 
     def __post_init__(self) -> None:
         for name in ["source" if self.source_field is None else self.source_field, *self._targets]:
@@ -149,8 +151,8 @@ class FileFormat:
             header = checked_header(table, ["part"]) if by_part else None
             if header is not None and header.width > 1:
                 return table, Columns([], [], header.width, header)
-            targets = self.target_fields
-            return table, find_columns(table, sources, targets, needs_targets, self.strict)
+            how = needs_targets, self.strict, self.fields_required
+            return table, find_columns(table, sources, self.target_fields, *how)
 
         sheets = workbooks.sheet_names(path) if workbooks.is_workbook(path) else []
         if self.sheet is not None or len(sheets) < 2:
@@ -181,7 +183,7 @@ class FileFormat:
 
     def _source_serves(self, record: Any, names: Sequence[FieldName]) -> bool:
         """Whether the key "source" is the whole input. Beside a text, it may be its origin."""
-        if self.strict or not isinstance(record, dict) or "source" not in record:
+        if self.fields_required or not isinstance(record, dict) or "source" not in record:
             return False
         texts = [key for key, value in record.items() if isinstance(value, str)]
         # A text that stands for several fields must show the template's form anyway.

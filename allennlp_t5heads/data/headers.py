@@ -46,12 +46,10 @@ def find_columns(
     sources: Sequence[FieldName],
     targets: Sequence[FieldName],
     needs_targets: bool,
-    strict: bool = False,
+    strict: bool,
+    fields_required: bool,
 ) -> Columns:
-    """Locate the fields. Without any, the table's own names or its shape must tell.
-
-    `strict` is for a table that is not known to be a data set, so that any column may be meant.
-    """
+    """Locate the fields. Without any, the table's own names or its shape must tell."""
     rows = [row for row in table.opening if row.width]
     wanted = [*(sources or ["source"]), *(targets or ["target"] * needs_targets)]
     if not rows:
@@ -79,7 +77,7 @@ def find_columns(
         return Columns(numbers[: len(sources)], numbers[len(sources) :], width, header)
 
     # A model that learnt from named fields still reads a plain file of pairs.
-    if len(set(sources)) <= 1 and not numbers and not (strict and sources):
+    if len(set(sources)) <= 1 and not numbers and not fields_required:
         columns = _named(table, ["source"], ["target"], needs_targets)
         if columns is None or not is_plain(columns.header.cells if columns.header else ()):
             columns = _unnamed(table, rows, [*sources, *targets], needs_targets, strict)

@@ -47,6 +47,8 @@ class Part:
             quoting=layout["quoting"],
             sheet=layout["sheet"],
             no_answer=task.no_answer,
+            strict=layout.get("strict", False),
+            fields_required=layout.get("fields_required", False),
             labels=list(task.target_labels or ()),
         )
         # Beside a template, a `source_field` holds the source in one piece.

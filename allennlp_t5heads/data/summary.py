@@ -2,8 +2,7 @@
 
 import logging
 import os
-from array import array
-from typing import Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Dict, List, Optional, Sequence, Tuple
 
 from allennlp_t5heads.data.encoding import Encoded, SideEncoder
 from allennlp_t5heads.data.findings import Findings, Lines
@@ -14,7 +13,6 @@ from allennlp_t5heads.tokenization import add_tokens_remedy
 logger = logging.getLogger(__name__)
 
 _CHARACTERS_SHOWN = 20
-_REMEMBERED_SOURCES = 2**18
 
 
 class Summary:
@@ -26,22 +24,8 @@ class Summary:
         self.title = ("" if name is None else f"{name}: ") + ", ".join(paths)
         self.findings = Findings()
         self.pairs = 0
-        self.longest = [0, 0]  # source and target, in tokens
         self.notes: List[str] = []
         self.sides = [SideSummary(sources), SideSummary(targets)]
-        self._repeats = Lines()
-
-    def noting_repeats(self, pairs: Iterator[Pair]) -> Iterator[Pair]:
-        """Pass the pairs on, noting each source that came before with another target."""
-        # Tables of a fixed size miss a few repeats in a huge file, but memory does not grow.
-        sources, targets = (array("q", [0]) * _REMEMBERED_SOURCES for _ in range(2))
-        for pair in pairs:
-            source, target = hash(pair.source), hash(tuple(pair.references))
-            slot = source % _REMEMBERED_SOURCES
-            if sources[slot] == source and targets[slot] != target:
-                self._repeats.add(pair.path, pair.line)
-            sources[slot], targets[slot] = source, target
-            yield pair
 
     @property
     def problems(self) -> List[str]:
@@ -53,13 +37,6 @@ class Summary:
 
         for reason, lines in findings.skipped.items():
             note(lines, f"Skipped {lines.count:,} with {reason}")
-        for doubt, lines in findings.doubts.items():
-            note(lines, "Check", doubt)
-        note(
-            self._repeats,
-            f"{self._repeats.count:,} source(s) repeat with another target",
-            "If these are references of one example, set the reader's `group_by_source: true`.",
-        )
         for side in self.sides:
             encoder = side.encoder
             note(

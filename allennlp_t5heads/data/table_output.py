@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 Answered = Iterable[Tuple[Dict[str, Any], str]]  # records, each with its prediction
 
-_JSON_EXTENSIONS = (".json", ".jsonl", ".ndjson")
+JSON_EXTENSIONS = (".json", ".jsonl", ".ndjson")
 _FORMULA = re.compile(r'[\s"]*[=+\-@]')
 _SIGNED_NUMBER = re.compile(r"[+-]\d+([.,]\d+)*([eE][+-]?\d+)?%?")
 
@@ -48,11 +48,11 @@ def write_table(
     Standard output (None), and a file whose name gives no format, get the input's own, or CSV.
     """
     own, texts, encoding = extension(path), iter(predictions), file_format.encoding
-    is_text = own in DELIMITED_EXTENSIONS + _JSON_EXTENSIONS
+    is_text = own in DELIMITED_EXTENSIONS + JSON_EXTENSIONS
     kind = extension(output) if output and holds_rows(output) else own if is_text else ".csv"
     if own == kind == ".parquet":
         _copy_parquet(path, output, texts)
-    elif own in _JSON_EXTENSIONS and json_form(path, encoding) == "lines" and kind == own:
+    elif own in JSON_EXTENSIONS and json_form(path, encoding) == "lines" and kind == own:
         _copy_json_lines(path, encoding, output, texts)
     elif own in RECORD_EXTENSIONS:
         records = (record for _, record in read_records(path, encoding))
@@ -86,7 +86,7 @@ def write_records(output: Optional[PathLike], answered: Answered, kind: str = ""
     records = [{**record, names[-1]: text} for record, text in answered]
     if kind == ".parquet":
         _write_parquet(output, names, records)
-    elif kind in _JSON_EXTENSIONS:
+    elif kind in JSON_EXTENSIONS:
         lines = list(map(as_json, records))
         with _text_file(output) as file:
             array = "[\n" + ",\n".join(lines) + "\n]\n"

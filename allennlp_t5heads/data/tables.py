@@ -46,10 +46,6 @@ class Row(NamedTuple):
             width -= 1
         return width
 
-    @property
-    def looks_quoted(self) -> bool:
-        return any(map(_QUOTED_CELL.fullmatch, self.cells))
-
     def cell(self, index: int) -> str:
         """Editors strip trailing tabs, so a row may be short."""
         return self.cells[index] if index < len(self.cells) else ""

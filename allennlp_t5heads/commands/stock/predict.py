@@ -5,7 +5,8 @@ import json
 import os
 import sys
 from contextlib import ExitStack
-from typing import Any, Iterator, Optional
+from pathlib import Path
+from typing import Any, Iterable, Iterator, Optional
 
 from allennlp.commands import predict
 from allennlp.common.file_utils import open_compressed
@@ -13,9 +14,11 @@ from allennlp.common.util import JsonDict
 from allennlp.predictors import Predictor
 from tqdm import tqdm
 
-from allennlp_t5heads.commands import terminal
+from allennlp_t5heads.answers import Answer
+from allennlp_t5heads.commands import answering, terminal
 from allennlp_t5heads.commands.stock.shared import files_read, open_model, output_file
-from allennlp_t5heads.data.lines import read_lines
+from allennlp_t5heads.data.lines import extension, read_lines
+from allennlp_t5heads.data.table_output import JSON_EXTENSIONS, holds_rows, write_records
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import WINDOW_BATCHES
@@ -30,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"inputs at a time (default = {SearchOptions.batch_size} for the t5heads predictor, or "
         "its model's beam_search.batch_size; 1 for other predictors)"
     )
+    answering.add_table_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -43,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
     predictor = Predictor.from_archive(
         archive, args.predictor, args.dataset_reader_choice, extra_args=predictor_args
     )
+    writes_table = _use_table_flags(args, predictor)
     manager = _Manager(
         predictor,
         args.input_file,
@@ -56,12 +61,58 @@ def run(args: argparse.Namespace) -> None:
         if args.output_file:
             reads = files_read(args, archive, [args.input_file])
             path = stack.enter_context(output_file(args.output_file, reads, keep_unfinished=True))
+            if writes_table:
+                return _write_table(args, manager, path)
             manager._output_file = stack.enter_context(open(path, "w", encoding="utf-8"))
         else:
             terminal.end_with_reader()
         if args.silent and isinstance(archive.model, T5HeadsModel):
             manager.bar = stack.enter_context(tqdm(unit=" lines", leave=False, disable=None))
         manager.run()
+
+
+def _use_table_flags(args: argparse.Namespace, predictor: Predictor) -> bool:
+    """Has a table read as one. Returns whether the output is a table too."""
+    has_flags = any(getattr(args, flag) is not None for flag in answering.TABLE_FLAGS)
+    if type(predictor) is not T5HeadsPredictor:
+        if has_flags:
+            raise InputError("--source-field, --sheet and --quoting need the t5heads predictor.")
+        return False
+    writes_table = _is_table(args.output_file)
+    args.use_dataset_reader |= _is_table(args.input_file)
+    keys = {"strict": True} if writes_table else {}
+    predictor.reader = answering.table_reader(predictor.reader, args, **keys)
+    if has_flags or isinstance(predictor._dataset_reader, type(predictor.reader)):
+        predictor._dataset_reader = predictor.reader
+    return writes_table
+
+
+def _is_table(path: Optional[str]) -> bool:
+    return holds_rows(path) and extension(path or "") not in JSON_EXTENSIONS
+
+
+def _write_table(args: argparse.Namespace, manager: "_Manager", output: Path) -> None:
+    predictor: Any = manager._predictor
+    reader, path = predictor.reader, os.path.expanduser(args.input_file)
+
+    def answered(pairs: Iterable[Any], count: int) -> Iterator[Answer]:
+        for answer in answering.answers(predictor, pairs, predictor.model.search_options(), count):
+            if not args.silent:
+                print("prediction: ", answering.as_cell(answer))
+            yield answer
+
+    if holds_rows(path) and os.path.isfile(path):
+        (summary,) = reader.summarize(path)
+        answering.write_answered(output, path, reader, answered(reader.pairs(path), summary.pairs))
+        return
+    if args.use_dataset_reader:  # text, or several files
+        pairs = list(reader.pairs(path))
+        records = [{"source": pair.source, **(pair.carried or {})} for pair in pairs]
+    else:
+        records = list(manager._get_json_data())
+        pairs = list(map(reader.to_pair, records))
+    cells = list(map(answering.as_cell, answered(pairs, len(pairs))))
+    write_records(output, zip(records, cells))
 
 
 def _inputs_per_call(args: argparse.Namespace, predictor: Predictor) -> int:
