@@ -93,7 +93,7 @@ def test_json_has_the_scores_and_the_n_best_list(verb, write, predictor):
 
 
 def test_seeds_and_prefixes_carry_on_from_window_to_window(verb, write, predictor, monkeypatch):
-    monkeypatch.setattr("allennlp_t5heads.commands.generate.WINDOW_BATCHES", 1)
+    monkeypatch.setattr("allennlp_t5heads.commands.answering.WINDOW_BATCHES", 1)
     texts, prefixes = TEXTS[:1] * 5, ["", "Das", "", "", "Ein Hund"]
     options = {"top_k": 50, "seed": 1, "max_steps": 10}
     flags = ["--target-prefix-file", write(prefixes, "prefixes.txt"), "--batch-size", 2]
@@ -204,7 +204,7 @@ def test_only_a_limit_that_was_asked_for_cuts_and_never_a_target(
 def test_a_source_past_the_limit_is_refused_before_any_search(
     run_allennlp, tiny_checkpoint, write, monkeypatch
 ):
-    monkeypatch.setattr("allennlp_t5heads.commands.generate.WINDOW_BATCHES", 1)
+    monkeypatch.setattr("allennlp_t5heads.commands.answering.WINDOW_BATCHES", 1)
     lines = write(["a", "b", LONG * 20])
     result = run_allennlp("t5heads", "generate", tiny_checkpoint, lines, "--batch-size", 1)
     assert (result.returncode, result.stdout) == (1, "")
