@@ -6,6 +6,7 @@ from typing import Any, Callable, Dict, List, Optional, Sequence, Union
 
 import torch
 from allennlp.common import Params
+from allennlp.common.util import is_distributed
 from allennlp.data import TextFieldTensors, Vocabulary
 from allennlp.models import Model
 from allennlp.nn.checkpoint import CheckpointWrapper
@@ -22,7 +23,7 @@ from allennlp_t5heads.decoding.sampling import Seeds
 from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.decoding.settings import SearchSettings
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.layers.batches import Tokens
+from allennlp_t5heads.layers.batches import LONG_TEXT, Tokens
 from allennlp_t5heads.layers.precision import check_precision
 from allennlp_t5heads.metrics import Example, RunningMean, Scorer, perplexity_of
 from allennlp_t5heads.training.adapters import Lora, save_only_what_trains
@@ -182,7 +183,11 @@ class T5HeadsModel(Model):
         return self.objective(self.t5, source, target, counts, steps)
 
     def _counted_losses(self, source: Tokens, target: Tokens, counts: bool) -> Losses:
-        losses = self.losses(source, target, counts)
+        is_long = max(source.ids.size(1), target.ids.size(1)) > LONG_TEXT
+        if is_long and not (self.training or self.objective.label_smoothing or is_distributed()):
+            losses = self._losses_by_search(source, target)
+        else:
+            losses = self.losses(source, target, counts)
         if not losses.total.isfinite():
             raise explain_bad_loss(self.t5, losses.total.item())
         if counts:
@@ -192,6 +197,15 @@ class T5HeadsModel(Model):
                 self._means["cross_entropy"].add(losses.cross_entropy.item(), 1)
                 self._means["disagreement"].add(losses.disagreement.item(), 1)
         return losses
+
+    def _losses_by_search(self, source: Tokens, target: Tokens) -> Losses:
+        """The modules' memory grows with the square of a length, and the engine's does not."""
+        rows = zip(source.unpadded(), target.unpadded())
+        found = self.search([Request(ids, target=target_ids) for ids, target_ids in rows])
+        log_probs = [torch.tensor(output.token_log_probs) for (output,) in found]
+        surprisals = -pad_sequence(log_probs, batch_first=True).to(target.ids.device)
+        mean = surprisals.sum() / target.mask.sum()
+        return Losses(mean, mean, None, surprisals)
 
     @property
     def options(self) -> SearchOptions:

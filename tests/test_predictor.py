@@ -7,8 +7,10 @@ import pytest
 import sacrebleu
 import torch
 
-from allennlp_t5heads import T5HeadsPredictor
+from allennlp_t5heads import T5HeadsModel, T5HeadsPredictor
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.batches import LONG_TEXT
+from allennlp_t5heads.tokenization import TextTokenizer
 from support.checkpoints import reference_model
 from support.texts import PAIRS
 
@@ -163,6 +165,24 @@ def test_evaluate_gives_sacrebleu_of_the_written_predictions(
         assert metrics["chrf"] == sacrebleu.corpus_chrf(texts, [TARGETS]).score > 0
         assert metrics["bleu"] == sacrebleu.corpus_bleu(texts, [TARGETS]).score
         assert metrics["perplexity"] == pytest.approx(perplexity, rel=1e-4)
+
+
+def test_evaluate_reads_a_long_source_whole_without_the_training_loss(
+    run_allennlp, tiny_checkpoint, tmp_path, monkeypatch
+):
+    pairs = [(" ".join(SOURCES * 6), TARGETS[0]), PAIRS[1]]
+    reference, encode = reference_model(tiny_checkpoint), TextTokenizer.load(tiny_checkpoint).encode
+    sides = [[torch.tensor([ids]) for ids in encode(pair)] for pair in pairs]
+    assert sides[0][0].numel() > LONG_TEXT
+    total = sum(reference(ids, labels=labels).loss.item() * labels.numel() for ids, labels in sides)
+    data, report = tmp_path / "long.tsv", tmp_path / "report.json"
+    data.write_text("".join("\t".join(pair) + "\n" for pair in pairs), encoding="utf-8")
+    monkeypatch.delattr(T5HeadsModel, "losses")
+    run_allennlp(
+        "evaluate", tiny_checkpoint, data, "--output-file", report, "-o", '{"model.metrics": []}'
+    )
+    loss = total / sum(labels.numel() for _, labels in sides)
+    assert json.loads(report.read_text())["loss"] == pytest.approx(loss, rel=1e-4)
 
 
 def test_the_generate_verb_streams_and_never_overwrites(

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 IdLists = Sequence[Sequence[int]]
 
 WINDOW_BATCHES = 64  # of a stream, read ahead and sorted by length together
+LONG_TEXT = 1024  # tokens, past which the modules' attention takes most of the memory
 
 
 class Tokens(NamedTuple):
@@ -31,4 +32,9 @@ class Tokens(NamedTuple):
 def by_length(lengths: Sequence[int], batch_size: int) -> List[List[int]]:
     """Indices in batches, longest first, so that a batch too large for the memory fails at once."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    batches, start = [], 0
+    while start < len(order):
+        size = max(1, batch_size * LONG_TEXT**2 // max(LONG_TEXT, lengths[order[start]]) ** 2)
+        batches.append(order[start : start + size])
+        start += size
+    return batches

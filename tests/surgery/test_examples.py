@@ -70,3 +70,10 @@ def test_unusable_data_is_refused(flan):
         Examples(flan, [("a", 1)])
     with pytest.raises(InputError, match="another tokenizer"):
         Examples(flan, PAIRS).perplexity(trim(flan, SOURCES[:1], all_scripts=False)[0])
+
+
+def test_a_long_pair_is_whole_and_in_a_batch_of_its_own(tiny_checkpoint):
+    pairs = [("a " * 3000, "b"), *[(f"a {number}", "b") for number in range(4)]]
+    batches = list(Examples(read_checkpoint(tiny_checkpoint), pairs, batch_size=4).batches())
+    assert [len(batch.source.ids) for batch in batches] == [1, 4]
+    assert batches[0].source.ids.size(1) > 3000
