@@ -1,12 +1,12 @@
-# make setup    build .venv
-# make demo     fine-tune flan-t5-small on examples/, or on TRAIN=train.tsv DEV=dev.tsv
-# make test     style, types and tests, on both stacks
-# make test-newest    the tests on today's releases of every library, in place of the tested ones
-# make bench    DATA=folder: speed and memory against transformers and CTranslate2
+# make setup          build .venv
+# make demo           fine-tune flan-t5-small on examples/, or on TRAIN=train.tsv DEV=dev.tsv
+# make test           style, types and tests, on both stacks
+# make test-newest    the tests on the newest release of every library
+# make bench          DATA=folder: speed and memory against transformers and CTranslate2
 
 PYTHON ?= python3
 CLASSIC_PYTHON ?= $(shell .ci/find-classic-python)
-STACK = $(shell $(PYTHON) -c 'import sys; print("current" if sys.version_info >= (3, 11) else "classic")')
+CONSTRAINTS = constraints/$$(.venv/bin/python .ci/stack.py).txt
 NEWEST ?= .venv-newest
 TRAIN ?= examples/train.tsv
 DEV ?= examples/dev.tsv
@@ -21,8 +21,8 @@ ONE_THREAD = OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false
 setup: .venv/.installed
 
 .venv/.installed: $(INSTALL_INPUTS)
-	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --progress-bar off -c constraints/$(STACK).txt -e '.[test,lint]'
+	@test -x .venv/bin/pip || { $(PYTHON) .ci/stack.py >/dev/null && $(PYTHON) -m venv .venv; }
+	.venv/bin/pip install --progress-bar off -c $(CONSTRAINTS) -e '.[test,lint]'
 	.venv/bin/pip install --quiet $(ALLENNLP)
 	touch $@
 
@@ -73,7 +73,7 @@ test-newest:
 
 bench: setup
 	@test -n "$(DATA)" || { echo "Say where the data is: make bench DATA=folder" >&2; exit 2; }
-	.venv/bin/pip install --quiet -c constraints/$(STACK).txt -e '.[bench]'
+	.venv/bin/pip install --quiet -c $(CONSTRAINTS) -e '.[bench]'
 	.venv/bin/python benchmarks/decode.py --data "$(DATA)"
 	.venv/bin/python benchmarks/search_options.py --data "$(DATA)"
 	.venv/bin/python benchmarks/train.py --data "$(DATA)"

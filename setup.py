@@ -18,7 +18,7 @@ BOTH_STACKS = [
     "openpyxl",
     "protobuf",
     "python-calamine>=0.4",
-    "pyarrow>=7",
+    "pyarrow>=10",
     "regex",
     "rouge-score>=0.1.2",
     "sacrebleu>=2.0",
@@ -26,7 +26,7 @@ BOTH_STACKS = [
     "scipy>=1.4",
     "sentencepiece",
     "setuptools<81",  # allennlp-models imports py-rouge, which needs pkg_resources
-    "tokenizers",
+    "tokenizers<1",  # 1.0 has another interface, which transformers does not support either
     "tqdm",
 ]
 
@@ -80,7 +80,7 @@ INSTRUCTIONS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
 
 
 def engine_builds() -> list:
-    """One for each instruction set of this kind of processor. Any may fail, as torch can stand in."""
+    """One for each instruction set of this kind of processor. Any may fail: torch can stand in."""
     return [
         Extension(
             f"allennlp_t5heads.engine.{kernels}",

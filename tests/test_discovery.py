@@ -1,12 +1,10 @@
 """Every way of reaching the plugin. test_packaging.py covers the usual one, with no flag."""
 
 import json
-import os
-import subprocess
-import sys
 
-import pytest
 import transformers
+
+from support.commands import run_python
 
 WITHOUT_HOOK = {"ALLENNLP_T5HEADS_AUTOLOAD": "0"}
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
@@ -14,23 +12,21 @@ CLASSIC = transformers.__version__ < "5"
 
 
 def python(*arguments, cwd, env):
-    command = [sys.executable, *map(str, arguments)]
-    options = dict(cwd=cwd, env={**os.environ, **env}, capture_output=True, encoding="utf-8")
-    result = subprocess.run(command, **options)
+    result = run_python(*arguments, cwd=cwd, env=env, fresh=True)
     assert result.returncode == 0, result.stderr
+    assert "leaked" not in result.stderr
     return result.stdout
 
 
-@pytest.mark.classic
-def test_our_t5_wins_when_allennlp_models_is_imported_first(tmp_path):
+def test_a_program_that_imports_allennlp_models_first_gets_our_t5_and_no_freeze(tmp_path):
     program = """
-import allennlp_models.lm, allennlp_models.generation, allennlp_t5heads
+import gc, allennlp_models.lm, allennlp_models.generation, allennlp_t5heads
 from allennlp.models import Model
-print(Model.by_name("t5").__module__)
+print(Model.by_name("t5").__module__, gc.get_freeze_count() > 1000)
 """
     # Only the classic stack can import allennlp-models without the hook.
     printed = python("-c", program, cwd=tmp_path, env=WITHOUT_HOOK if CLASSIC else {})
-    assert printed.startswith("allennlp_t5heads.")
+    assert printed.split() == ["allennlp_t5heads.stock_model", "False"]
 
 
 def test_our_t5_stays_when_allennlp_models_is_imported_later():
@@ -49,21 +45,24 @@ def test_python_dash_m_needs_no_hook_even_in_a_spawned_worker(tiny_config, tmp_p
     assert json.loads((tmp_path / "run" / "metrics.json").read_text())["training_loss"] > 0
 
 
-@pytest.mark.classic
-@pytest.mark.parametrize("way", ["flag", "file"] if CLASSIC else ["flag"])
-def test_a_flag_or_a_plugins_file_and_utf8_in_any_locale(way, tiny_archive, tmp_path):
+def test_the_hook_reaches_the_spawned_processes_of_a_distributed_run(tiny_config, tmp_path):
+    """Elsewhere the tests fork them."""
+    overrides = json.dumps({"distributed": {"cuda_devices": [-1, -1]}})
+    arguments = ["train", tiny_config(tmp_path), "-s", "run", "-o", overrides]
+    python("-m", "allennlp", *arguments, cwd=tmp_path, env={})
+    assert (tmp_path / "run/out_worker1.log").exists() and (tmp_path / "run/model.tar.gz").exists()
+
+
+def test_a_flag_and_a_plugins_file_and_utf8_in_any_locale(tiny_archive, tmp_path):
     """With the hook off wherever AllenNLP can start without it."""
     (tmp_path / "in.jsonl").write_text('{"source": "Grüße"}\n', encoding="utf-8")
-    (tmp_path / "echo.py").write_text(
-        "from allennlp_t5heads import T5HeadsPredictor\n"
-        "T5HeadsPredictor.predict_batch_json = lambda self, lines: lines\n"
-        "T5HeadsPredictor.predict_json = lambda self, line: line\n"
-    )
+    (tmp_path / "listed.py").write_text("print('listed')")
+    (tmp_path / "included.py").write_text("print('included')")
+    (tmp_path / ".allennlp_plugins").write_text("allennlp_t5heads\nlisted\n")
     arguments = ["predict", tiny_archive, "in.jsonl", "--output-file", "out.jsonl"]
-    if way == "flag":
-        arguments += ["--include-package", "allennlp_t5heads", "--include-package", "echo"]
-    else:
-        (tmp_path / ".allennlp_plugins").write_text("allennlp_t5heads\necho\n")
+    arguments += ["--include-package", "included"]
     env = {**ASCII_LOCALE, **(WITHOUT_HOOK if CLASSIC else {})}
-    assert "Grüße" in python("-m", "allennlp", *arguments, cwd=tmp_path, env=env)
+    printed = python("-m", "allennlp", *arguments, cwd=tmp_path, env=env)
+    # AllenNLP's own command would fail to read that word, or write it with escapes.
+    assert printed.split()[:2] == ["listed", "included"] and "Grüße" in printed
     assert "Grüße" in (tmp_path / "out.jsonl").read_text(encoding="utf-8")

@@ -8,14 +8,17 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.classic
 CHECKOUT = Path(__file__).parents[1]
 
 
 @pytest.fixture
 def site(tmp_path):
     """A site-packages folder with the real hook, and packages that only say their names."""
-    for name in ("allennlp_t5heads.pth", "allennlp_t5heads_hook.py"):
+    for name in (
+        "allennlp_t5heads.pth",
+        "allennlp_t5heads_hook.py",
+        "allennlp_t5heads_deferral.py",
+    ):
         shutil.copy(CHECKOUT / name, tmp_path)
     for package in ("allennlp", "allennlp_models", "allennlp_models/lm", "allennlp_t5heads"):
         (tmp_path / package).mkdir()
@@ -74,6 +77,38 @@ def test_the_loader_and_the_garbage_collector_are_left_as_they_were(site, settin
     code = f"import gc; gc.{setting}(); import allennlp as a; "
     code += "print(type(a.__loader__).__name__, gc.isenabled())"
     assert printed(site, code)[2:] == ["SourceFileLoader", enabled]
+
+
+REPORT = """
+import atexit, gc, sys
+import allennlp
+deferral = sys.modules.get("allennlp_t5heads_deferral")
+print(bool(deferral and deferral.has_deferred), gc.get_freeze_count() > 1000)
+atexit._run_exitfuncs()
+print(gc.get_freeze_count() > 1000)
+"""
+
+
+@pytest.mark.parametrize(
+    "line, is_deferred, is_frozen",
+    [
+        ("bin/allennlp predict", True, True),
+        ("bin/allennlp train", False, True),
+        ("-m allennlp predict", sys.version_info >= (3, 10), sys.version_info >= (3, 10)),
+        ("bin/myapp predict", False, False),
+        ("-m myapp predict", False, False),
+        ("-m myapp allennlp predict", False, False),
+    ],
+)
+def test_only_our_command_gets_the_quick_start_and_it_thaws(site, line, is_deferred, is_frozen):
+    (site / "bin").mkdir()
+    (site / "myapp").mkdir()
+    (site / "myapp/__init__.py").write_text("import allennlp")
+    for program in ("bin/allennlp", "bin/myapp", "allennlp/__main__.py", "myapp/__main__.py"):
+        (site / program).write_text(REPORT)
+    env = {**os.environ, "PYTHONPATH": str(site), "ALLENNLP_T5HEADS_AUTOLOAD": "1"}
+    words = subprocess.check_output([sys.executable, *line.split()], cwd=site, env=env, text=True)
+    assert words.split()[2:] == [str(is_deferred), str(is_frozen), "False"]
 
 
 def test_the_package_says_how_to_install_allennlp():

@@ -76,6 +76,35 @@ def needed_files(source):
     return inside | {f"allennlp_t5heads{end}" for end in (".pth", "_hook.py", "_deferral.py")}
 
 
+@pytest.mark.parametrize(
+    "version, system, machine, answer",
+    [
+        ((3, 9), "Linux", "x86_64", "classic"),
+        ((3, 14), "Darwin", "arm64", "current"),
+        ((3, 15), "Linux", "x86_64", "PYTHON=python3.14"),
+        ((3, 9), "Darwin", "arm64", "PYTHON=python3.14"),
+        ((3, 12), "Darwin", "x86_64", "PYTHON=python3.10"),
+    ],
+)
+def test_make_setup_chooses_a_stack_or_stops_at_once(tmp_path, version, system, machine, answer):
+    shutil.copytree(CHECKOUT / ".ci", tmp_path / ".ci")
+    for name in ("Makefile", "setup.py", "allennlp_t5heads.pth"):
+        shutil.copy(CHECKOUT / name, tmp_path)
+    (tmp_path / "pretend.py").write_text(
+        "import platform, sys\n"
+        f"platform.system, platform.machine = lambda: {system!r}, lambda: {machine!r}\n"
+        f"sys.version_info = {version}\n"
+        "exec(open(sys.argv[1]).read())"
+    )
+    if answer.startswith("PYTHON"):
+        make = ["make", "setup", f"PYTHON={sys.executable} pretend.py"]
+        result = subprocess.run(make, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode and f"make setup {answer}\n" in result.stderr
+        assert not (tmp_path / ".venv").exists()
+    else:
+        assert run(sys.executable, "pretend.py", ".ci/stack.py", cwd=tmp_path).strip() == answer
+
+
 def test_a_wheel_holds_the_hook_the_configs_and_every_file_of_the_package(wheel, needed_files):
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == needed_files

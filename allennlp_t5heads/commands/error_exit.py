@@ -56,6 +56,7 @@ def _stopping_on_hangup() -> Iterator[None]:
     """A closed terminal stops a command as SIGTERM does, unless `nohup` has said otherwise."""
 
     def stop(number: int, frame: Any) -> NoReturn:
+        signal.signal(number, signal.SIG_IGN)  # The shell sends one, and the kernel another.
         raise SigTermReceived(number)
 
     can_handle = hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread()

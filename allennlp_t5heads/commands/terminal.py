@@ -12,7 +12,7 @@ import stat
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Callable, List
+from typing import Any, Callable
 
 from allennlp.common import logging as common_logging
 from allennlp.common import tqdm as common_tqdm
@@ -28,6 +28,7 @@ _NEEDLESS_WARNINGS = (
     "Parameter local_rank for class",
     "vocabulary serialization directory",  # It holds what our reader and model put there.
 )
+_READABLE = logging.NullHandler()  # a mark, which lasts until logging is set up anew
 
 
 class _Listened(io.FileIO):
@@ -81,7 +82,9 @@ def wants_all_logs() -> bool:
 def make_readable() -> None:
     if wants_all_logs():
         return
-    for handler in _console_handlers():
+    root = logging.getLogger()
+    root.addHandler(_READABLE)
+    for handler in [h for h in root.handlers if type(h) is logging.StreamHandler]:
         handler.setStream(DummyTqdmFile(sys.stderr))  # writes above a progress bar
         handler.setFormatter(_PlainFormatter())
         handler.addFilter(_is_worth_showing)
@@ -92,10 +95,6 @@ def use_utf8(*streams: Any) -> None:
     for stream in streams:
         if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
             stream.reconfigure(encoding="utf-8")
-
-
-def _console_handlers() -> List[Any]:
-    return [h for h in logging.getLogger().handlers if type(h) is logging.StreamHandler]
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
@@ -116,8 +115,7 @@ def prepare_logging(stock: Callable, serialization_dir: PathLike, *args: Any, **
 
 def progress_bar(stock: Callable, *args: Any, **kwargs: Any) -> Any:
     """We draw our own bars for batches, so AllenNLP's go to out.log alone."""
-    readable = any(_is_worth_showing in handler.filters for handler in _console_handlers())
-    if readable and not common_logging.FILE_FRIENDLY_LOGGING:
+    if _READABLE in logging.getLogger().handlers and not common_logging.FILE_FRIENDLY_LOGGING:
         if "desc" in kwargs:  # such as "loading instances", which can take minutes
             kwargs.update(file=sys.stderr, delay=3, leave=False, disable=None)
         else:

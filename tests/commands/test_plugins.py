@@ -2,12 +2,13 @@
 
 import json
 import sys
+from pathlib import Path
 
 import nltk
-import pytest
 from allennlp.common.plugins import import_plugins
 
 import allennlp_t5heads_deferral as deferral
+from support.commands import run_python
 
 SLOW = {"spacy", "torchvision", "nltk", "peft", "transformers.modeling_utils", "allennlp_models.rc"}
 
@@ -17,12 +18,12 @@ def imported_by(result):
     return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
-@pytest.mark.classic
-def test_predict_leaves_the_slow_libraries_alone(allennlp_command, tiny_archive, tmp_path):
+def test_predict_leaves_the_slow_libraries_alone(tiny_archive, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"source": "Hello"}\n')
-    env = {"PYTHONPROFILEIMPORTTIME": 1}
-    arguments = ["predict", tiny_archive, "in.jsonl"]
-    result = allennlp_command(*arguments, env=env, cwd=tmp_path, fresh=True)
+    env, script = {"PYTHONPROFILEIMPORTTIME": 1}, Path(sys.executable).with_name("allennlp")
+    result = run_python(
+        script, "predict", tiny_archive, "in.jsonl", env=env, cwd=tmp_path, fresh=True
+    )
     assert "torch" in imported_by(result) and not SLOW & imported_by(result)
     assert "predicted_text" in result.stdout
 
