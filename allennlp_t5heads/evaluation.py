@@ -40,7 +40,8 @@ def whole_loader(archive: Archive, data_path: Any, batch_size: Optional[int] = N
     """Every row, in the file's order. The run's own loader may shuffle rows or leave some out."""
     config = archive.config.params
     keys = config.get("validation_data_loader") or config.get("data_loader") or {}
-    own_size = keys.get("batch_size") or (keys.get("batch_sampler") or {}).get("batch_size")
+    sampler = keys.get("batch_sampler")
+    own_size = (sampler if isinstance(sampler, dict) else keys).get("batch_size")
     loader = MultiProcessDataLoader(
         archive.validation_dataset_reader,
         data_path,

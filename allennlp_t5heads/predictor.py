@@ -220,7 +220,7 @@ class T5HeadsPredictor(Predictor):
             output.update(
                 predictions=tokens[: tokens.index(end) + 1] if end in tokens else tokens,
                 predicted_log_probs=float(output["predicted_log_probs"]),
-                truncated=end not in tokens,
+                truncated=bool(output.get("truncated", end not in tokens)),
                 source_truncated=about.get("source_truncated"),
             )
             results.append(output_line(output, about))

@@ -10,7 +10,6 @@ from allennlp_t5heads.checkpoints.opening import (
     open_source,
     read_checkpoint,
     read_task,
-    tokenizer_and_prefix,
     tokenizer_and_task,
 )
 
@@ -22,7 +21,6 @@ __all__ = [
     "open_source",
     "read_checkpoint",
     "read_task",
-    "tokenizer_and_prefix",
     "tokenizer_and_task",
     "write_adapter",
     "write_archive",

@@ -1,20 +1,23 @@
 """Opening whatever a name stands for: a hub model, a folder, an archive or a run folder."""
 
+import copy
 import logging
 import os
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Optional, Tuple, Union
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, Union
 
 from allennlp.common import Params
 from allennlp.common.file_utils import cached_path
 from allennlp.common.meta import META_NAME, Meta
 from allennlp.common.params import parse_overrides, with_overrides
-from allennlp.data import Vocabulary
-from allennlp.models import Model, archival
+from allennlp.data import DatasetReader, Vocabulary
+from allennlp.models import Model
+from allennlp.models.archival import Archive, get_weights_path
 
 from allennlp_t5heads.checkpoints import adapter, bundle, stored_config
 from allennlp_t5heads.checkpoints import source as sources
+from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG, BASE_KEY
 from allennlp_t5heads.checkpoints.archive import WEIGHTS_FILE, unpacked, write_archive
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.location import HubLocation, Location, locate, without_fetching
@@ -61,58 +64,62 @@ def open_model(
     overrides: Union[str, Dict[str, Any]] = "",
     weights_file: Optional[str] = None,
     any_model: bool = False,
-) -> archival.Archive:
+) -> Archive:
     """AllenNLP's `load_archive` for every kind of name, which treats the stored config as data."""
     given = overrides if isinstance(overrides, dict) else parse_overrides(overrides, {})
     with _located(name, with_weights=True) as location, ExitStack() as bases:
-        model, config, is_t5 = _allennlp_model(location), None, True
+        block, is_t5 = _allennlp_model(location), True
         try:
-            if model is None or model.get("type") != "t5":  # `-o` may say where its base is now
-                config = _source_at(location, bases, with_weights=False).config
+            base_name = given.get("model.model_name")
+            config = _source_at(location, bases, False, base_name).config
         except OtherModelError:
             if not any_model:
                 raise
-            is_t5 = False
-        config = stored_config.checked(
-            config or location.read_json("config.json"), location.name, is_t5
-        )
-        if is_t5 and model is not None:
-            folder = location.folder / bundle.BUNDLE_FOLDER
-            stored_config.point_readers_at(
-                config, location.name, folder if folder.is_dir() else None
-            )
-            if folder.is_dir() and "model_name" in model:
-                config["model"]["model_name"] = location.name
+            config, is_t5 = location.read_json("config.json"), False
+        stored_config.check_keys(config, location.name, given, is_t5)
+        if is_t5 and block is not None:
+            stored_config.point_at(location, config)
         try:
             with stored_config.only_registered_parts(location.name, given, is_t5):
                 params = Params(with_overrides(config, given))
-                return _build(params, model and location, cuda_device, weights_file)
+                readers = _readers(params, None if block is None else str(location.folder))
+                if block is None:
+                    keys = params.duplicate()["model"]
+                    model = Model.from_params(keys, vocab=Vocabulary(), weights_path=weights_file)
+                else:
+                    model = _trained_model(params, location, weights_file)
         except InputError as error:  # The user has never seen the temporary folder.
             error.message = error.message.replace(str(location.folder), location.name)
             raise
+        meta = (
+            Meta(location.read_json(META_NAME).get("version")) if location.has(META_NAME) else None
+        )
+    model = model.cuda(cuda_device) if cuda_device >= 0 else model
+    return Archive(model, params, *readers, meta)
 
 
-def _build(config: Params, run: Any, cuda_device: int, weights: Optional[str]) -> archival.Archive:
-    """`run` is the location of a trained model, and None for a published one."""
-    if not isinstance(config.get("dataset_reader", None), Params):
-        raise InputError(f"{run.name} is damaged: its config.json has no dataset_reader block.")
-    readers = archival._load_dataset_readers(config.duplicate(), run and str(run.folder))
-    if run is None:
-        model = Model.from_params(
-            config.duplicate()["model"], vocab=Vocabulary(), weights_path=weights
-        )
-        return archival.Archive(
-            model.cuda(cuda_device) if cuda_device >= 0 else model, config, *readers, None
-        )
-    weights = weights or archival.get_weights_path(run.folder)
-    loader = getattr(
-        Model.by_name(_as_block(config.params["model"]).get("type", "")), "_load", Model._load
+def _readers(config: Params, folder: Optional[str]) -> Tuple[DatasetReader, DatasetReader]:
+    """The second scores all that it is given, whatever `max_instances` the model trained with."""
+    training = config.get("dataset_reader", Params({}))
+    reader, scoring = (
+        DatasetReader.from_params(copy.deepcopy(keys), serialization_dir=folder)
+        for keys in (training, config.get("validation_dataset_reader", None) or training)
     )
-    if loader.__module__ == Model.__module__:  # Before torch 2.6, it would unpickle anything.
-        read_weight_file(Path(weights))
-    model = Model.load(config.duplicate(), str(run.folder), weights, cuda_device)
-    meta = Meta(str(run.read_json(META_NAME).get("version"))) if run.has(META_NAME) else None
-    return archival.Archive(model, config, *readers, meta)
+    if hasattr(scoring, "for_evaluation"):
+        scoring = scoring.with_parts_of(config.params.get("train_data_path"))
+        scoring = scoring.limited_to(None).for_evaluation()
+    return reader, scoring
+
+
+def _trained_model(config: Params, run: Location, weights_file: Optional[str]) -> Model:
+    lock = run.folder / "vocabulary" / ".lock"
+    if lock.is_symlink() and not run.owns(lock):  # An old filelock would empty its target.
+        raise InputError(f"{run.name} has a link in place of vocabulary/.lock. Delete it.")
+    weights = weights_file or get_weights_path(run.folder)
+    model_class = Model.by_name(_as_block(config.params["model"]).get("type", ""))
+    if getattr(model_class, "_load", Model._load).__module__ == Model.__module__:
+        read_weight_file(Path(weights))  # Before torch 2.6, AllenNLP would unpickle anything.
+    return Model.load(config.duplicate(), str(run.folder), weights)
 
 
 def tokenizer_and_task(
@@ -130,17 +137,8 @@ def tokenizer_and_task(
     if run:
         bundle.write_base_task(run.folder, task)
         if task != Task():
-            logger.info("Where the config is silent, the task is that of %s: %s", model_name, task)
+            logger.info("Where the config is silent, the run keeps the task of %s.", model_name)
     return tokenizer, task
-
-
-def tokenizer_and_prefix(
-    model_name: Union[PathLike, Checkpoint],
-    prefix: Optional[str],
-    serialization_dir: Optional[PathLike],
-) -> Tuple[TextTokenizer, str]:
-    tokenizer, task = tokenizer_and_task(model_name, serialization_dir)
-    return tokenizer, task.source_prefix if prefix is None else prefix
 
 
 def archive_run(folder: PathLike, weights: str = "best.th") -> Path:
@@ -186,34 +184,13 @@ def _source_at(
         return found
 
     source: Source
-    if bundle.has_bundle(location.folder) and (
-        model is not None or not location.has("config.json")
-    ):
+    if bundle.has_bundle(location.folder) and (model or not location.has("config.json")):
         reason = "holds only an adapter, so unlike its model.tar.gz it needs its base model"
         source = sources.BundledSource(location, lambda base: open_base(reason, base, True))
-    elif model is None and location.has(adapter.ADAPTER_CONFIG):
-        settings = adapter.read_settings(location)
-        settings[adapter.BASE_KEY] = location.base_at(settings.get(adapter.BASE_KEY) or "")
-        base_name, own_weights = adapter.base_name(settings), weights_filename(location)
-        reason = f"is an adapter, so it needs the model in its {adapter.BASE_KEY}"
-        if (
-            own_weights
-            and base_name
-            and (base_name == name or Path(base_name).resolve() == location.folder.resolve())
-        ):
-            base: Source = sources.PublishedSource(location)
-        elif own_weights:  # They may have the adapter in them already, so peft does not use them.
-            reason += (
-                f' (make that "." if {own_weights} is the base, or delete '
-                f"{adapter.ADAPTER_CONFIG} if the adapter is merged into it)"
-            )
-            base = open_base(reason, base_name, with_weights)
-            logger.info("As in peft, the adapter goes on %s, not on %s.", base.name, own_weights)
-        else:
-            base = open_base(reason, base_name, with_weights)
-        if os.path.exists(base.name):
-            settings[adapter.BASE_KEY] = base.location.lasting_name
-        source = sources.AdapterSource(location, settings, base)
+    elif model is None and location.has(ADAPTER_CONFIG):
+        source = _adapter_source(
+            location, lambda reason, base: open_base(reason, base, with_weights)
+        )
     elif model is None:
         source = sources.PublishedSource(location)
     elif model.get("type") == "from_archive" and "archive_file" in model:
@@ -233,6 +210,25 @@ def _source_at(
     inputs.extend(source.inputs)
     source.inputs = inputs  # the same list, since a LoRA run opens its base only when it is read
     return source
+
+
+def _adapter_source(location: Location, open_base: Callable[[str, str], Source]) -> Source:
+    """Weights beside an adapter may have it in them already, so as in peft they are no base."""
+    settings, own_weights = adapter.read_settings(location), weights_filename(location)
+    settings[BASE_KEY] = name = location.base_at(settings.get(BASE_KEY) or "")
+    reason = f"is an adapter, so it needs the model in its {BASE_KEY}"
+    if own_weights:
+        reason += f' (make that "." if {own_weights} is the base, or delete {ADAPTER_CONFIG} if '
+        reason += "the adapter is merged into it)"
+    if own_weights and name in (location.name, str(location.folder.resolve())):
+        base: Source = sources.PublishedSource(location)
+    else:
+        base = open_base(reason, adapter.base_name(settings))
+        if own_weights:
+            logger.info("As in peft, the adapter goes on %s, not on %s.", name, own_weights)
+    if os.path.exists(name):
+        settings[BASE_KEY] = os.path.abspath(name)
+    return sources.AdapterSource(location, settings, base)
 
 
 @contextmanager

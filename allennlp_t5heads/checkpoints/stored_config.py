@@ -9,13 +9,14 @@ import sys
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Collection, Dict, Iterator, Mapping, NamedTuple, Optional, Tuple
 
 from allennlp.common import Registrable
 from allennlp.data import DatasetReader, TokenIndexer, Tokenizer
 from allennlp.models import Model
 
-from allennlp_t5heads.checkpoints.location import without_fetching
+from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER
+from allennlp_t5heads.checkpoints.location import Location, without_fetching
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.task import READERS
 
@@ -86,29 +87,33 @@ def _is_included(name: str) -> bool:
     return name.startswith(tuple(f"{package}." for package in packages))
 
 
-def checked(config: Mapping[str, Any], origin: str, is_t5: bool) -> Dict[str, Any]:
-    """A copy, unless a key of its model or its readers would open, write or run something."""
-    config = copy.deepcopy(dict(config))
+def check_keys(
+    config: Mapping[str, Any], origin: str, given: Collection[str] = (), is_t5: bool = True
+) -> None:
+    """Refuse what would open, write or run something, unless the user has `given` it anew."""
+    replaced = tuple(f"{name}." for name in given)
     for block, key, name in _entries({key: config.get(key) for key in ("model", *READERS)}):
-        if block[key] and (_NAMES_A_PLACE if is_t5 else _RUNS_CODE).search(name):
+        is_risky = block[key] and (_NAMES_A_PLACE if is_t5 else _RUNS_CODE).search(name)
+        if is_risky and not f"{name}.".startswith(replaced):
             raise InputError(
                 f"{origin} sets {name} in its config.json, which could open other files or run "
-                "code. Remove that key."
+                "code. If you trust it, give that key again as an override (-o)."
             )
-    return config
 
 
-def point_readers_at(config: Dict[str, Any], origin: str, bundle: Optional[Path]) -> None:
-    """Have a T5's readers take the tokenizer in its `bundle`, and look up no other name."""
+def point_at(run: Location, config: Dict[str, Any]) -> None:
+    """Have a trained T5 and its readers look up no name, where it has a tokenizer of its own."""
+    bundle = run.folder / BUNDLE_FOLDER
     for block, key, name in _entries({key: config.get(key) for key in READERS}):
         if key == "model_name" and isinstance(block[key], str) and ".target_labels." not in name:
             is_stock = str(block.get("type")).startswith("pretrained_transformer")
-            block[key] = (
-                str(bundle if is_stock else origin) if bundle else without_fetching(block[key])
-            )
+            own = str(bundle) if is_stock else run.name
+            block[key] = own if bundle.is_dir() else without_fetching(block[key])
             if is_stock:  # or transformers would offer to run the code that a tokenizer names
                 options = block.get("tokenizer_kwargs") or {}
                 block["tokenizer_kwargs"] = {**options, "trust_remote_code": False}
+    if "model_name" in config["model"] and (bundle.is_dir() or config["model"]["type"] != "t5"):
+        config["model"]["model_name"] = run.name
 
 
 def without_local_paths(config: Mapping[str, Any]) -> Dict[str, Any]:

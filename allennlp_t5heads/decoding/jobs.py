@@ -63,7 +63,7 @@ class Job:
         self.request, self.options = request, request.options
         self.start = geometry.decoder_start_token_id
         self.end = geometry.eos_token_id if request.stops_at_end else -1
-        self._ends = {self.end, *self.options.end_ids}
+        self._ends = set(() if self.options.choices else self.options.end_ids) or {self.end}
         self.limit = self.options.max_steps
         if self.options.extra_steps is not None:
             self.limit = min(self.limit, len(request.source) + self.options.extra_steps)

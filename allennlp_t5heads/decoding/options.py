@@ -75,7 +75,7 @@ class SearchOptions:
     choices: Optional[Sequence[str]] = _option(None, _CHOICES, "answer with the likeliest of these")
     target_prefixes: Union[str, Sequence[str]] = _option("", _TEXTS, "how each output begins")
 
-    end_ids: Sequence[int] = ()  # beside the end token, from a generation_config.json
+    end_ids: Sequence[int] = ()  # in place of the end token, from a generation_config.json
 
     # AllenNLP's parts, which only a `beam_search` block sets.
     per_node_beam_size: Optional[int] = None

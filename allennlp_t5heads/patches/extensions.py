@@ -32,4 +32,3 @@ patch("allennlp.models.load_archive", archives.load_archive)
 patch("allennlp.predictors.predictor.load_archive", archives.load_archive)
 
 patch("allennlp.commands.train.TrainModel.from_partial_objects", reader_roles.build_training)
-patch("allennlp.models.archival._load_dataset_readers", reader_roles.load_readers)

@@ -24,12 +24,3 @@ def build_training(stock: Callable, cls: type, *args: Any, **keys: Any) -> Any:
             scoring.summarize(path)
         keys["validation_dataset_reader"] = scoring
     return stock(cls, *args, **keys)
-
-
-def load_readers(stock: Callable, config: Any, *args: Any) -> Any:
-    """A saved model scores all that it is given, whatever `max_instances` it trained with."""
-    data = config.params.get("train_data_path")
-    reader, scoring = stock(config, *args)
-    if _is_ours(scoring):
-        scoring = scoring.with_parts_of(data).limited_to(None).for_evaluation()
-    return reader, scoring

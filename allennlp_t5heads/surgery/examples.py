@@ -30,6 +30,7 @@ from tqdm import tqdm
 from allennlp_t5heads.answers import answers, questions
 from allennlp_t5heads.attention.site import Probe
 from allennlp_t5heads.checkpoints import Checkpoint
+from allennlp_t5heads.checkpoints.stored_config import check_keys
 from allennlp_t5heads.data.pairs import Pair, Prompt
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.decoding.options import SearchOptions
@@ -183,6 +184,7 @@ class Examples:
 def reader_keys_of(checkpoint: Checkpoint) -> Dict[str, Any]:
     """How the checkpoint's own reader finds the texts in a file."""
     config = checkpoint.config
+    check_keys(config, checkpoint.name)
     keys = config.get("validation_dataset_reader") or config["dataset_reader"]
     left_out = ("type", "model_name", "max_instances") if keys.get("type") == "t5heads" else keys
     return {key: keys[key] for key in keys if key not in left_out}

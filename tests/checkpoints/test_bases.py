@@ -1,4 +1,4 @@
-"""The base of an adapter or a LoRA run: an input of every command, and never named from the root."""
+"""The base of an adapter or a LoRA run is an input, and is never named from the root."""
 
 import json
 import shutil

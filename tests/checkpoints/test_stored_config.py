@@ -86,8 +86,6 @@ def assert_refused(result, cause):
         (PREDICT, {"model.regularizer.regexes": [["t5.lm_head", "stranger.Reader"]]}),
         ("t5heads generate {} in.jsonl", {"validation_dataset_reader": HANDLER}),
         (EVALUATE, {"dataset_reader": {"type": "interleaving", "readers": {"a": HANDLER}}}),
-        (EVALUATE, {"data_loader": HANDLER}),
-        (EVALUATE, {"data_loader": {"batch_sampler": "stranger.Reader"}}),
         (EVALUATE, {"evaluation.batch_serializer": HANDLER}),
     ],
     ids=str,
@@ -170,6 +168,24 @@ def test_a_dotted_name_in_the_users_own_config_trains(tiny_config, run_allennlp,
 def test_no_key_opens_another_place(run, changes, cause):
     store(changes)
     assert_refused(run(PREDICT), cause)
+
+
+@pytest.mark.parametrize("loader", [HANDLER, {"batch_sampler": "stranger.Reader"}], ids=str)
+def test_the_runs_own_loader_is_not_built(run, loader):
+    store({"data_loader": loader})
+    assert "perplexity" in run(EVALUATE).stdout and not Path("mark").exists()
+
+
+def test_surgery_checks_the_reader_too_and_an_override_is_the_users_own(run):
+    store({"dataset_reader.parts._pretrained": {"archive_file": "other"}})
+    assert_refused(run("t5heads rank {} pairs.tsv"), "dataset_reader.parts._pretrained")
+    assert T5HeadsPredictor.from_path("run", overrides={"dataset_reader.parts": None})
+
+
+def test_a_link_in_place_of_the_vocabularys_lock_is_not_opened(run):
+    Path("run/vocabulary/.lock").unlink(missing_ok=True)
+    Path("run/vocabulary/.lock").symlink_to("../../mark")
+    assert_refused(run(PREDICT), "has a link in place of")
 
 
 def test_a_stored_config_is_not_jsonnet(run):

@@ -1,4 +1,4 @@
-"""The task goes wherever the model goes: from older formats, through every verb, to transformers."""
+"""The task goes with the model: from older formats, through every verb, to transformers."""
 
 import json
 import re
