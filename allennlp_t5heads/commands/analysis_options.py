@@ -6,19 +6,18 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, List, Optional, Tuple
+from typing import Any, Callable, List, Optional, Tuple
 
 from allennlp_t5heads.checkpoints import inputs_of
 from allennlp_t5heads.commands import options
+from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import Reads, new_file
-
-if TYPE_CHECKING:
-    from allennlp_t5heads.data.reader import T5HeadsReader
 
 logger = logging.getLogger(__name__)
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+BATCH_HELP = "pairs to run together; it does not change the result"
 
 
 def add_measuring(parser: argparse.ArgumentParser) -> None:
@@ -26,16 +25,8 @@ def add_measuring(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "data", metavar="DATA", help="sources and targets, in the format of the archive's reader"
     )
-    parser.add_argument(
-        "--max-pairs", type=options.positive, metavar="N", help="use only the first N pairs"
-    )
-    parser.add_argument(
-        "--batch-size",
-        type=options.positive,
-        default=32,
-        metavar="N",
-        help="pairs to run together; it does not change the result",
-    )
+    options.add_count(parser, "--max-pairs", "use only the first N pairs")
+    options.add_count(parser, "--batch-size", BATCH_HELP, default=32)
     add_plot(parser)
     options.add_json(parser)
     options.add_force(parser)
@@ -66,7 +57,7 @@ def measure_and_report(
 
 
 def _read_ids(
-    reader: "T5HeadsReader", path: str, limit: Optional[int]
+    reader: T5HeadsReader, path: str, limit: Optional[int]
 ) -> Tuple[List[List[int]], List[List[int]]]:
     rows = list(islice(reader.pairs(path), limit))
     pairs = [row for row in rows if row.source.strip() and "".join(row.references[:1]).strip()]

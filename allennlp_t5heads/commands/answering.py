@@ -2,7 +2,7 @@
 
 import argparse
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Optional
+from typing import Any, Iterable, Iterator, Optional
 
 from tqdm import tqdm
 
@@ -15,9 +15,7 @@ from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.sampling import Seeds
 from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.layers.batches import WINDOW_BATCHES
-
-if TYPE_CHECKING:
-    from allennlp_t5heads.predictor import T5HeadsPredictor
+from allennlp_t5heads.predictor import T5HeadsPredictor
 
 TABLE_FLAGS = ("source_field", "sheet", "quoting")
 
@@ -48,7 +46,7 @@ def table_reader(reader: T5HeadsReader, args: argparse.Namespace, **keys: Any) -
 
 
 def answers(
-    predictor: "T5HeadsPredictor",
+    predictor: T5HeadsPredictor,
     pairs: Iterable[Pair],
     settings: SearchOptions,
     count: Optional[int] = None,

@@ -11,13 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", help="the folder that `allennlp train -s` wrote")
     parser.add_argument("archive", metavar="ARCHIVE", help="the archive to write")
     mode = parser.add_mutually_exclusive_group(required=True)
-    mode.add_argument("--last", type=options.positive, metavar="K", help="the newest K checkpoints")
-    mode.add_argument(
-        "--from-best",
-        type=options.positive,
-        metavar="K",
-        help="the checkpoint of lowest validation perplexity, and up to K - 1 after it",
-    )
+    options.add_count(mode, "--last", "the newest K checkpoints", "K")
+    best = "the checkpoint of lowest validation perplexity, and up to K - 1 after it"
+    options.add_count(mode, "--from-best", best, "K")
     options.add_force(parser)
     options.add_json(parser)
 

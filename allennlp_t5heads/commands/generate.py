@@ -9,18 +9,16 @@ import argparse
 import json
 import os
 import sys
-from contextlib import nullcontext
-from typing import Any, ContextManager, Dict, Iterator, List, Optional
+from typing import Any, Dict, Iterator, List, Optional
 
 from allennlp_t5heads.answers import Answer
-from allennlp_t5heads.commands import answering, options, terminal
+from allennlp_t5heads.commands import answering, options
 from allennlp_t5heads.data.lines import DEFAULT_ENCODING, extension, read_lines
 from allennlp_t5heads.data.pairs import Pair
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.data.table_output import JSON_EXTENSIONS, holds_rows, write_records
 from allennlp_t5heads.decoding.options import OPTIONS, SearchOptions
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import new_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +61,9 @@ def run(args: argparse.Namespace) -> None:
     writes_table = (has_rows or holds_rows(args.output)) and not args.json
     _check_files(args)
 
-    with _output(args, writes_table) as output:
+    # A table is written to a path, and lines to a stream.
+    destination: Any = options.output_path if writes_table else options.line_output
+    with destination(args, [args.input, args.target_prefix_file]) as output:
         predictor = options.load_predictor(args)
         reader, model = predictor.reader, predictor.model
         settings = model.search_options(generation_config=args.generation_config, **given)
@@ -116,17 +116,6 @@ def _check_files(args: argparse.Namespace) -> None:
             )
     for _ in read_lines(args.input, args.encoding) if args.input != "-" else ():
         pass
-
-
-def _output(args: argparse.Namespace, writes_table: bool) -> ContextManager[Any]:
-    """A stream for lines. For a table, a path, or None for standard output."""
-    inputs = [args.input, args.target_prefix_file]
-    if not writes_table:
-        return options.line_output(args, inputs)
-    if args.output in (None, "-"):
-        terminal.end_with_reader()
-        return nullcontext()
-    return new_file(args.output, args.force, [args.model, *inputs], keep_unfinished=True)
 
 
 def _for_this_table(reader: T5HeadsReader, args: argparse.Namespace) -> T5HeadsReader:

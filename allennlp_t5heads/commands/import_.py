@@ -6,7 +6,7 @@ The archive needs no network, and works with `allennlp predict` and `allennlp ev
 import argparse
 from pathlib import Path
 
-from allennlp_t5heads.checkpoints import read_checkpoint, write_archive
+from allennlp_t5heads.checkpoints import write_archive
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.t5_module import find_module_class
 
@@ -20,12 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    checkpoint = read_checkpoint(args.model)
+    checkpoint = options.read_model(args)
     checkpoint.build(find_module_class(checkpoint.module_type))  # names a missing or odd tensor
-    if args.prefix is not None:
-        checkpoint = checkpoint.replace(
-            task=checkpoint.task.updated({"source_prefix": args.prefix})
-        )
     write_archive(checkpoint, args.archive, args.force)
     parameters, size = checkpoint.num_parameters, args.archive.stat().st_size
     report = {"archive": str(args.archive), "parameters": parameters, "bytes": size}

@@ -3,22 +3,25 @@
 import argparse
 import json
 import sys
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence, TextIO
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, ContextManager, Iterator, Mapping, Optional, Sequence, TextIO
 
-from allennlp_t5heads.checkpoints import inputs_of
+from allennlp_t5heads.checkpoints import Checkpoint, inputs_of, read_checkpoint
 from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.files import Reads, new_file
 from allennlp_t5heads.layers.precision import PRECISIONS
-
-if TYPE_CHECKING:
-    from allennlp_t5heads.predictor import T5HeadsPredictor
+from allennlp_t5heads.predictor import T5HeadsPredictor
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def add_count(parser: Any, flag: str, meaning: str, metavar: str = "N", **keys: Any) -> None:
+    parser.add_argument(flag, type=positive, metavar=metavar, help=meaning, **keys)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -37,12 +40,7 @@ def add_precision_and_limit(
 ) -> None:
     own = "(default = the archive's, or {})"
     parser.add_argument("--precision", choices=precisions, help=own.format("float32"))
-    parser.add_argument(
-        "--source-max-tokens",
-        type=positive,
-        metavar="N",
-        help="longer sources are cut " + own.format("no cut"),
-    )
+    add_count(parser, "--source-max-tokens", "longer sources are cut " + own.format("no cut"))
 
 
 def add_line_output(parser: argparse.ArgumentParser, json_holds: str) -> None:
@@ -51,17 +49,20 @@ def add_line_output(parser: argparse.ArgumentParser, json_holds: str) -> None:
     add_force(parser)
 
 
-@contextmanager
-def line_output(args: argparse.Namespace, inputs: Reads) -> Iterator[TextIO]:
-    """Where `add_line_output` says to write. A file appears only when it is whole."""
+def output_path(args: argparse.Namespace, inputs: Reads) -> ContextManager[Optional[Path]]:
+    """Where --output says to write, or None for standard output. A file appears only when whole."""
     if args.output in (None, "-"):
         terminal.end_with_reader()
-        yield sys.stdout
-        return
+        return nullcontext()
     reads = [*inputs_of(args.model), *inputs]
-    with new_file(args.output, args.force, reads, keep_unfinished=True) as path:
-        with open(path, "w", encoding="utf-8", newline="\n") as output:
-            yield output
+    return new_file(args.output, args.force, reads, keep_unfinished=True)
+
+
+@contextmanager
+def line_output(args: argparse.Namespace, inputs: Reads) -> Iterator[TextIO]:
+    with output_path(args, inputs) as path:
+        with path.open("w", encoding="utf-8", newline="\n") if path else nullcontext() as file:
+            yield file or sys.stdout
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:
@@ -76,9 +77,12 @@ def print_report(args: argparse.Namespace, report: Mapping[str, Any], text: str)
     print(json.dumps(report, indent=2, ensure_ascii=False) if args.json else text)
 
 
-def load_predictor(args: argparse.Namespace) -> "T5HeadsPredictor":
-    from allennlp_t5heads.predictor import T5HeadsPredictor
+def read_model(args: argparse.Namespace) -> Checkpoint:
+    checkpoint = read_checkpoint(args.model)
+    return checkpoint if args.prefix is None else checkpoint.with_prefix(args.prefix)
 
+
+def load_predictor(args: argparse.Namespace) -> T5HeadsPredictor:
     return T5HeadsPredictor.load(
         args.model,
         precision=getattr(args, "precision", None),

@@ -1,13 +1,16 @@
-"""Tells our models from other people's, for which AllenNLP's commands stay as they are."""
+"""Tells our models from other people's, for which AllenNLP's commands and archives stay its own."""
 
-from typing import Any, Mapping
+import os
+from typing import Any, Callable, Mapping
 
 from allennlp.common.checks import ConfigurationError
-from allennlp.models import Model
+from allennlp.models import Archive, Model
 
+from allennlp_t5heads.checkpoints import archive_run, open_model
 from allennlp_t5heads.checkpoints.opening import OtherModelError, open_source
 from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.model import T5HeadsModel
 
 
@@ -31,3 +34,16 @@ def is_our_model(name: str) -> bool:
         return not isinstance(error, OtherModelError)
     with only_registered_parts(name):
         return is_our_config(config)
+
+
+def archive_model(stock: Callable, serialization_dir: PathLike, **kwargs: Any) -> str:
+    if is_our_model(str(serialization_dir)):
+        return str(archive_run(serialization_dir))
+    return stock(serialization_dir, **kwargs)
+
+
+def load_archive(stock: Callable, archive_file: PathLike, *args: Any, **kwargs: Any) -> Archive:
+    """Any stored model is opened as data, also by `Predictor.from_path`."""
+    if os.path.exists(os.path.expanduser(archive_file)) or "://" in str(archive_file):
+        return open_model(archive_file, *args, **{**kwargs, "any_model": True})
+    return stock(archive_file, *args, **kwargs)

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from allennlp_t5heads.analysis.plots import importance_figure  # matplotlib is slow to import
 
-    checkpoint = surgery_options.read_model(args)
+    checkpoint = options.read_model(args)
     with ExitStack() as stack:
         plot = analysis_options.claim_plot(stack, args, surgery_options.inputs(args, checkpoint))
         examples = surgery_options.read_examples(args, checkpoint)

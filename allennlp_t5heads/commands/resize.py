@@ -12,12 +12,8 @@ from allennlp_t5heads.surgery import resize_heads
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     surgery_options.add_operation(parser)
-    parser.add_argument(
-        "--head-size", type=options.positive, required=True, metavar="N", help="the new size"
-    )
-    parser.add_argument(
-        "--value-size", type=options.positive, metavar="N", help="the values' size, if it differs"
-    )
+    options.add_count(parser, "--head-size", "the new size", required=True)
+    options.add_count(parser, "--value-size", "the values' size, if it differs")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 from typing import Any, Callable, Dict, List, Mapping
 
-from allennlp_t5heads.checkpoints import Checkpoint, read_checkpoint, write_archive
+from allennlp_t5heads.checkpoints import Checkpoint, write_archive
 from allennlp_t5heads.commands import options
+from allennlp_t5heads.commands.analysis_options import BATCH_HELP
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.files import new_file
 from allennlp_t5heads.surgery.examples import BATCH_SIZE, MAX_PAIRS, Examples, reader_keys_of
@@ -26,20 +27,8 @@ _LABELS = {
 
 
 def add_examples(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--max-pairs",
-        type=options.positive,
-        default=MAX_PAIRS,
-        metavar="N",
-        help="pairs to draw from the data",
-    )
-    parser.add_argument(
-        "--batch-size",
-        type=options.positive,
-        default=BATCH_SIZE,
-        metavar="N",
-        help="pairs to run together; it does not change the result",
-    )
+    options.add_count(parser, "--max-pairs", "pairs to draw from the data", default=MAX_PAIRS)
+    options.add_count(parser, "--batch-size", BATCH_HELP, default=BATCH_SIZE)
     parser.add_argument(
         "--reader",
         type=_json_object,
@@ -58,11 +47,6 @@ def add_operation(parser: argparse.ArgumentParser) -> None:
     add_examples(parser)
 
 
-def read_model(args: argparse.Namespace) -> Checkpoint:
-    checkpoint = read_checkpoint(args.model)
-    return checkpoint if args.prefix is None else checkpoint.with_prefix(args.prefix)
-
-
 def inputs(args: argparse.Namespace, checkpoint: Checkpoint) -> List[str]:
     return [*checkpoint.inputs, *files_of(args.data, {**reader_keys_of(checkpoint), **args.reader})]
 
@@ -75,7 +59,7 @@ def read_examples(args: argparse.Namespace, checkpoint: Checkpoint) -> Examples:
 def operate(
     args: argparse.Namespace, operation: Callable[[Checkpoint, Examples], Checkpoint]
 ) -> None:
-    old = read_model(args)
+    old = options.read_model(args)
     # Claimed first, so that a name in use is refused before the long part.
     with new_file(args.archive, args.force, inputs(args, old)) as file:
         calibration, held_out = read_examples(args, old).split()

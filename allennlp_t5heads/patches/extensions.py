@@ -3,8 +3,7 @@
 from typing import Any, Callable
 
 from allennlp_t5heads.checkpoints import stored_config
-from allennlp_t5heads.commands import error_exit, plugins, terminal
-from allennlp_t5heads.commands.stock import archives
+from allennlp_t5heads.commands import error_exit, ownership, plugins, terminal
 from allennlp_t5heads.patches import reader_roles
 from allennlp_t5heads.patches.mechanism import lend, patch
 
@@ -26,9 +25,9 @@ patch("allennlp.common.plugins.import_module_and_submodules", _import_without_do
 patch("allennlp.common.logging.prepare_global_logging", terminal.prepare_logging)
 patch("allennlp.common.Tqdm.tqdm", terminal.progress_bar)
 
-patch("allennlp.commands.train.archive_model", archives.archive_model)
-patch("allennlp.models.archival.load_archive", archives.load_archive)
-patch("allennlp.models.load_archive", archives.load_archive)
-patch("allennlp.predictors.predictor.load_archive", archives.load_archive)
+patch("allennlp.commands.train.archive_model", ownership.archive_model)
+patch("allennlp.models.archival.load_archive", ownership.load_archive)
+patch("allennlp.models.load_archive", ownership.load_archive)
+patch("allennlp.predictors.predictor.load_archive", ownership.load_archive)
 
 patch("allennlp.commands.train.TrainModel.from_partial_objects", reader_roles.build_training)

@@ -188,8 +188,11 @@ def test_only_a_limit_that_was_asked_for_cuts_and_never_a_target(
 ):
     (whole,) = predictor.model.tokenizer.encode([LONG])
     kept = [*whole[:-1][: limit and limit - 1], whole[-1]]
-    expected = pytest.approx(score_ids(predictor, [kept], [whole])[0], rel=1e-5)
     assert len(whole) > 512
+    cut_otherwise = whole if limit else [*whole[:511], whole[-1]]
+    right, wrong = score_ids(predictor, [kept, cut_otherwise], [whole] * 2)
+    expected = pytest.approx(right, rel=1e-5)
+    assert wrong != expected and wrong != pytest.approx(right, abs=1e-3)
 
     loaded = T5HeadsPredictor.load(tiny_checkpoint, source_max_tokens=limit, target_max_tokens=3)
     assert loaded.score([LONG], [LONG]) == [expected]
