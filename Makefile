@@ -14,6 +14,7 @@ DEV ?= examples/dev.tsv
 C_FILES = $(wildcard allennlp_t5heads/engine/*.[ch])
 INSTALL_INPUTS = setup.py allennlp_t5heads.pth $(C_FILES) $(wildcard constraints/*.txt)
 ALLENNLP = --no-deps allennlp==2.10.1 allennlp-models==2.10.1
+CLASSIC_TESTS = $(shell grep '^tests/' tests/classic.txt)
 ONE_THREAD = OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false
 
 .PHONY: setup demo test lint test-current test-classic test-newest bench
@@ -58,7 +59,7 @@ test-classic:
 	    exit 0; \
 	fi; \
 	$(MAKE) --no-print-directory --silent .venv-classic/.installed || exit; \
-	report=$$($(ONE_THREAD) .venv-classic/bin/python -m pytest -q -m classic -p no:cacheprovider 2>&1); \
+	report=$$($(ONE_THREAD) .venv-classic/bin/python -m pytest -q -p no:cacheprovider $(CLASSIC_TESTS) 2>&1); \
 	status=$$?; \
 	printf '\nThe classic stack, %s:\n%s\n' "$$(.venv-classic/bin/python --version)" "$$report"; \
 	exit $$status

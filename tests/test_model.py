@@ -10,8 +10,6 @@ from allennlp.modules.transformer.attention_module import T5Attention
 from allennlp_t5heads import T5HeadsPredictor
 from support.texts import PAIRS
 
-pytestmark = pytest.mark.classic
-
 FLAN = "google/flan-t5-small"
 SMALL = {"hidden_size": 10, "feedforward_size": 8, "attention_head_size": 4}
 

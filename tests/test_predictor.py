@@ -14,8 +14,6 @@ from allennlp_t5heads.tokenization import TextTokenizer
 from support.checkpoints import reference_model
 from support.texts import PAIRS
 
-pytestmark = pytest.mark.classic
-
 SOURCES, TARGETS = (list(side) for side in zip(*PAIRS))
 
 

@@ -181,7 +181,6 @@ def test_geometry_keeps_its_fields_order_and_defaults():
     assert Geometry().replace(value_head_size=3).to_dict()["value_head_size"] == 3
 
 
-@pytest.mark.classic
 def test_the_predictor_gives_the_released_results(predictor):
     assert predictor.generate(SOURCES) == TARGETS
     assert predictor.generate(SOURCES, 1, 3, 2) == ["Vielen", "Guten Mor", "Das Ha", "Wo ist"]

@@ -14,9 +14,7 @@ def tokenizer(tiny_checkpoint):
     return TextTokenizer.load(tiny_checkpoint)
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param("t5_v1_1", marks=pytest.mark.classic), "t5", "umt5", "byt5"]
-)
+@pytest.mark.parametrize("family", ["t5_v1_1", "t5", "umt5", "byt5"])
 def test_weights_equal_transformers_output_attentions(make_checkpoint, family):
     folder = make_checkpoint(family)
     module, sources, targets = pretrained(folder)

@@ -18,7 +18,6 @@ def texts(labels):
     return [label.get_text() for label in labels]
 
 
-@pytest.mark.classic
 def test_each_panel_holds_the_head_that_its_title_names():
     maps = random_maps(SOURCE, TARGET)
     panels = attention_figure(maps, View("cross", [1, 0], [2, 0])).axes[:-1]
@@ -45,7 +44,6 @@ def test_negative_weights_get_a_scale_centred_on_zero():
     assert drawn.get_clim() == (-largest, largest)
 
 
-@pytest.mark.classic
 def test_dollars_are_not_mathematics(tmp_path):
     maps = random_maps([r"$\nosuchcommand$", "$$"], ["$a^$"], heads=1)
     save_attention_picture(maps, tmp_path / "picture.png")
@@ -62,7 +60,6 @@ def test_a_hundred_labels_neither_overlap_nor_leave_the_picture():
         assert all(figure.bbox.contains(*box.min) for box in boxes)
 
 
-@pytest.mark.classic
 def test_installed_fonts_draw_chinese_arabic_and_hindi(caplog):
     figure = attention_figure(random_maps(CHINESE + ARABIC, HINDI), View("cross", [0], [0]))
     if "No installed font" in caplog.text:

@@ -41,7 +41,7 @@ def reference_disagreement(folder, sources, targets):
     return {key: float(torch.cat(values).mean()) for key, values in found.items()}
 
 
-@pytest.mark.parametrize("batch_size", [1, pytest.param(4, marks=pytest.mark.classic)])
+@pytest.mark.parametrize("batch_size", [1, 4])
 def test_scores_follow_the_pairwise_definition_whatever_the_batch(tiny_checkpoint, batch_size):
     module, sources, targets = pretrained(tiny_checkpoint)
     diversity = head_diversity(module.train(), sources, targets, batch_size)

@@ -38,7 +38,7 @@ def own_outputs(case, reference):
     return [greedy(reference, source, len(target)) for source, target in zip(*case[1:])]
 
 
-@pytest.mark.parametrize("batch_size", [1, pytest.param(4, marks=pytest.mark.classic)])
+@pytest.mark.parametrize("batch_size", [1, 4])
 def test_figures_equal_transformers_whatever_the_batch(case, reference, own_outputs, batch_size):
     module, sources, _ = case
     # Right at first and wrong later, so that the accuracies are not simply zero.

@@ -169,7 +169,6 @@ def test_multi_head_takes_heads_that_do_not_divide():
     assert_close(attention(torch.randn(2, 10), torch.randn(2, 5, 7)).sum(1), torch.ones(2))
 
 
-@pytest.mark.classic
 def test_dropout_drops_its_rate_and_keeps_the_mean():
     torch.manual_seed(0)
     ones = torch.ones(100_001, 4, requires_grad=True)

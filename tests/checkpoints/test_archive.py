@@ -51,7 +51,6 @@ def orphan(tiny_checkpoint, tiny_config, run_allennlp, tmp_path_factory):
     return folder / "run", result.stdout + result.stderr
 
 
-@pytest.mark.classic
 def test_an_archive_needs_no_base_and_its_weights_are_read_once(orphan, monkeypatch):
     run, _ = orphan
     reads, load = [], torch.load
@@ -97,7 +96,6 @@ def test_training_goes_on_from_an_archive_or_a_run(
     assert_same_weights(later, load_archive(earlier).model.t5)
 
 
-@pytest.mark.classic
 def test_format_1_still_opens():
     expected = json.loads((FORMAT_1 / "expected.json").read_text(encoding="utf-8"))
     predictor = T5HeadsPredictor.load(str(FORMAT_1 / "model.tar.gz"))
@@ -106,7 +104,6 @@ def test_format_1_still_opens():
     assert predictor.score(sources, texts) == pytest.approx(expected["scores"], abs=1e-3)
 
 
-@pytest.mark.classic
 def test_a_run_folder_of_format_1_opens_averages_and_recovers(run_allennlp, tmp_path, monkeypatch):
     expected = json.loads((FORMAT_1 / "expected.json").read_text(encoding="utf-8"))
     pairs = expected["sources"], expected["predictions"]
@@ -127,7 +124,6 @@ def test_a_run_folder_of_format_1_opens_averages_and_recovers(run_allennlp, tmp_
     assert sum(later) > sum(expected["run_scores"])
 
 
-@pytest.mark.classic
 def test_a_replaced_archive_is_read_anew_and_nothing_stays_unpacked(
     tiny_checkpoint, tmp_path, monkeypatch
 ):
@@ -210,7 +206,6 @@ def test_a_broken_archive_is_named(tiny_archive, tmp_path, edit, message, load):
         load(repacked(tiny_archive, tmp_path / "model.tar.gz", edit))
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize(
     "damage",
     [

@@ -16,8 +16,6 @@ from allennlp_t5heads.errors import InputError
 from support.checkpoint_edits import assert_same_logits, copy_checkpoint
 from support.checkpoints import reference_model
 
-pytestmark = pytest.mark.classic
-
 NAME = "owner/tiny"
 FIRST, SECOND = "a" * 40, "b" * 40
 

@@ -71,14 +71,12 @@ def assert_same_greedy_text(name, reference, texts, steps):
     assert predictor.generate(texts, beam_size=1, max_steps=steps) == expected_texts
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_trains_as_in_transformers(make_checkpoint, family):
     folder = make_checkpoint(family)
     assert_training_parity(str(folder), reference_model(folder))
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_writes_the_same_greedy_text(make_checkpoint, family):
     folder = make_checkpoint(family)
@@ -86,7 +84,6 @@ def test_family_writes_the_same_greedy_text(make_checkpoint, family):
     assert_same_greedy_text(str(folder), reference_model(folder), texts, steps=12)
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("shards", [1, 3])
 @pytest.mark.parametrize("form", ["safetensors", "bin"])

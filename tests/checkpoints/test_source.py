@@ -21,7 +21,6 @@ NEW_SCALED = {"tie_word_embeddings": True, "scale_decoder_outputs": True}
 QUERY = "decoder.block.1.layer.1.EncDecAttention.q.weight"
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize(
     "config, output_matrix, tied, scaled",
     [
@@ -84,7 +83,6 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_weights_from_inside_a_wrapper(tiny_checkpoint, tmp_path, caplog, wrapper):
     folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy", form="bin")
@@ -95,7 +93,6 @@ def test_weights_from_inside_a_wrapper(tiny_checkpoint, tmp_path, caplog, wrappe
     assert ("no part of the T5: optimizer.state" in caplog.text) == (wrapper == "by hand")
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize(
     "state, message",
     [
@@ -182,7 +179,6 @@ def test_a_wrong_tensor_is_named(tiny_checkpoint, tmp_path, edit, message):
         assemble(copy_checkpoint(tiny_checkpoint, tmp_path / "copy", tensors, **OLD_UNTIED))
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("filename", ["model.safetensors", "pytorch_model.bin", "config.json"])
 @pytest.mark.parametrize(
     "damage, message",
@@ -231,7 +227,6 @@ def test_a_mistyped_path_is_not_sought_on_the_hub(name):
         read_checkpoint(name)
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("form", ["safetensors", "bin"])
 def test_a_live_model_is_free_of_its_file(tiny_checkpoint, tmp_path, form):
     folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy", form=form)

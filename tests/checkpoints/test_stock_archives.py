@@ -26,8 +26,6 @@ from support.checkpoint_edits import (
 from support.checkpoints import reference_model
 from support.texts import PAIRS
 
-pytestmark = pytest.mark.classic
-
 
 def stock_class_registered():
     return mock.patch.dict(Registrable._registry[Model], t5=(StockT5, None))

@@ -10,8 +10,6 @@ from allennlp_t5heads import T5HeadsModel
 from allennlp_t5heads.commands.error_exit import describe_mistake
 from allennlp_t5heads.errors import InputError
 
-pytestmark = pytest.mark.classic
-
 
 @pytest.mark.parametrize(
     "text, overrides, cause",

@@ -22,7 +22,6 @@ def assert_loads_as(module, folder, **options):
     assert_same_logits(module, reference.eval())
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_returns_to_transformers(make_checkpoint, tmp_path, family):
     checkpoint = read_checkpoint(make_checkpoint(family))
@@ -32,7 +31,6 @@ def test_every_family_returns_to_transformers(make_checkpoint, tmp_path, family)
     assert assemble(tmp_path / "export")[0].geometry == module.geometry
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("scaled", [True, False])
 def test_any_tying_and_scaling_in_both_files(tiny_checkpoint, tmp_path, tied, scaled):
@@ -68,7 +66,6 @@ def test_what_transformers_cannot_express_is_refused(tiny_checkpoint, tmp_path, 
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.classic
 def test_the_command_exports_model_and_tokenizer(tiny_archive, run_allennlp, tmp_path):
     command = ("t5heads", "export", tiny_archive, tmp_path / "export")
     assert "model.safetensors" in json.loads(run_allennlp(*command, "--json").stdout)["files"]
@@ -87,7 +84,6 @@ def test_force_never_replaces_the_model_itself(tiny_checkpoint, run_allennlp, tm
     assert (model / "model.safetensors").exists()
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize(
     "keys",
     [

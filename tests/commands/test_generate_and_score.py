@@ -11,8 +11,6 @@ from support.checkpoint_edits import copy_checkpoint
 from support.scoring import score_ids
 from support.texts import PAIRS
 
-pytestmark = pytest.mark.classic
-
 SOURCES, TARGETS = (list(side) for side in zip(*PAIRS))
 TEXTS = SOURCES[:3]
 LONG = " ".join(SOURCES * 4)

@@ -1,14 +1,11 @@
 import json
 import shutil
 
-import pytest
-
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from support.checkpoint_edits import copy_checkpoint
 from support.texts import PAIRS
 
 
-@pytest.mark.classic
 def test_an_imported_archive_serves_the_stock_commands(
     tiny_checkpoint, pairs_file, run_allennlp, tmp_path
 ):

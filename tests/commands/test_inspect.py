@@ -30,7 +30,6 @@ def test_counts_equal_those_of_transformers(make_checkpoint, family):
     assert inspect(folder)["parameters"]["total"] == reference_model(folder).num_parameters()
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize(
     "config, total",
     [

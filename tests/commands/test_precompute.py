@@ -21,7 +21,6 @@ def archive_with(variant, positions, checkpoint, path):
     return checkpoint.build()
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("variant", ["aposnet", "rposnet"])
 def test_the_same_logits_from_an_archive_that_reloads(
     tiny_checkpoint, run_allennlp, tmp_path, variant

@@ -13,8 +13,6 @@ from allennlp_t5heads import T5HeadsModel, T5HeadsPredictor
 from allennlp_t5heads.decoding.scheduler import Scheduler
 from support.texts import SENTENCES
 
-pytestmark = pytest.mark.classic
-
 SOURCES = [*SENTENCES, *SENTENCES[:8]]
 LINES = "".join(json.dumps({"source": source}) + "\n" for source in SOURCES)
 

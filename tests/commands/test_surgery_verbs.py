@@ -66,7 +66,6 @@ def test_rank_lists_and_draws_every_head(pruning, pairs_file, tmp_path):
     assert verb("rank", pruning[0], pairs_file).split("\n")[1].startswith(str(next(iter(expected))))
 
 
-@pytest.mark.classic
 def test_prune_reports_on_pairs_that_it_did_not_calibrate_on(pruning, tiny_checkpoint):
     archive, report = pruning
     old, new = read_checkpoint(tiny_checkpoint).with_prefix("The "), read_checkpoint(archive)
@@ -81,13 +80,11 @@ def test_prune_reports_on_pairs_that_it_did_not_calibrate_on(pruning, tiny_check
         assert report[f"perplexity_{side}"] == pytest.approx(held_out.perplexity(checkpoint))
 
 
-@pytest.mark.classic
 def test_a_pruned_model_decodes_as_its_export_does_in_transformers(pruning, tmp_path):
     verb("export", pruning[0], tmp_path / "export")
     assert our_ids(pruning[0]) == transformers_ids(tmp_path / "export", "The ")
 
 
-@pytest.mark.classic
 def test_a_resized_export_is_an_ordinary_t5_with_our_text(resized):
     archive, export = resized
     assert json.loads((export / "config.json").read_text())["d_kv"] == 5

@@ -21,7 +21,6 @@ def shipped(tmp_path_factory, tiny_checkpoint, pairs_file):
     return run, result
 
 
-@pytest.mark.classic
 def test_a_short_run_fits_a_screen_and_the_log_has_the_rest(shipped):
     run, result = shipped
     assert len((result.stdout + result.stderr).splitlines()) < 45

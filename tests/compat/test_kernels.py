@@ -7,8 +7,6 @@ import torch.nn.functional as F
 from allennlp_t5heads.compat import kernels
 from allennlp_t5heads.layers.linear import Linear
 
-pytestmark = pytest.mark.classic
-
 
 @pytest.mark.parametrize("onednn_leads", [False, True])
 @pytest.mark.parametrize("has_bias", [False, True])

@@ -6,8 +6,6 @@ import torch
 
 from allennlp_t5heads.compat.serialization import load_tensors
 
-pytestmark = pytest.mark.classic
-
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_tensors_and_plain_containers_load(tmp_path, zipped):

@@ -144,7 +144,7 @@ def test_interleaving_keeps_its_schemes_and_shards_once(tiny_checkpoint, data):
     assert type(DatasetReader.from_params(others)) is InterleavingDatasetReader
 
 
-@pytest.mark.parametrize("kind", [pytest.param("parts", marks=pytest.mark.classic), "interleaving"])
+@pytest.mark.parametrize("kind", ["parts", "interleaving"])
 def test_parts_train_score_and_predict(
     kind, tiny_checkpoint, tiny_config, run_allennlp, data, write, tmp_path
 ):

@@ -34,7 +34,6 @@ def numbered(count):
     return "".join(f"a {number}\tb {number}\n" for number in range(count))
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("family", ["t5_v1_1", "madlad", "byt5"])
 def test_a_batch_is_padded_ids_and_masks(make_reader, make_checkpoint, write, family):
     reader = make_reader(make_checkpoint(family), source_prefix="say: ")

@@ -15,8 +15,6 @@ from allennlp_t5heads.layers.batches import Tokens
 from support.searches import best_tokens, by_allennlp, with_block
 from support.texts import SENTENCES
 
-pytestmark = pytest.mark.classic
-
 TEXTS = SENTENCES[:8]
 PRECISIONS = ["float32", "bfloat16", "int8"]
 

@@ -10,8 +10,6 @@ from allennlp_t5heads.layers.batches import Tokens
 from support.searches import best_tokens, next_log_probs
 from support.texts import SENTENCES
 
-pytestmark = pytest.mark.classic
-
 TEXTS = SENTENCES[:6]
 CHOICES = ["Das Haus", "Das Haus ist klein.", "Das Wasser", "Ein Hund", "Vielen  Dank!"]
 SEARCHES = [{"beam_size": 1}, {"beam_size": 3}, {"temperature": 1.5, "seed": 0}]

@@ -15,8 +15,6 @@ from allennlp_t5heads.layers.batches import Tokens
 from support.searches import best_tokens, by_allennlp, next_log_probs, with_block
 from support.texts import SENTENCES
 
-pytestmark = pytest.mark.classic
-
 
 @Sampler.register("test-own")
 class OwnSampler(MultinomialSampler):

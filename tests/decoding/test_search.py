@@ -17,8 +17,6 @@ from support.scoring import score_ids
 from support.searches import best_tokens, by_allennlp, ended, with_block
 from support.texts import SENTENCES
 
-pytestmark = pytest.mark.classic
-
 TEXTS = SENTENCES[:14]
 
 

@@ -8,8 +8,6 @@ from allennlp.common import Params
 from allennlp.training.learning_rate_schedulers import LearningRateScheduler
 from allennlp.training.optimizers import Optimizer
 
-pytestmark = pytest.mark.classic
-
 
 def optimizer_for(weight, **keys):
     return Optimizer.from_params(Params(keys), model_parameters=[("weight", weight)])

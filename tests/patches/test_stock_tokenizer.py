@@ -13,7 +13,6 @@ from allennlp.data.tokenizers import PretrainedTransformerTokenizer
 from allennlp.models import Model
 from allennlp_models.generation import Seq2SeqDatasetReader, Seq2SeqPredictor
 
-pytestmark = pytest.mark.classic
 FLAN = "google/flan-t5-small"
 THE, HOUSE, END = 37, 629, 1
 

@@ -38,7 +38,6 @@ def flan(tiny_checkpoint):
     return read_checkpoint(tiny_checkpoint)
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pruning_silent_heads_keeps_the_logits_and_shrinks_the_tensors(family, make_checkpoint):
     checkpoint = silenced(read_checkpoint(make_checkpoint(family)), HEADS)

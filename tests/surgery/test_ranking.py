@@ -25,7 +25,7 @@ def finite_differences(checkpoint, head, step=1e-6):
     return float(((losses[0] - losses[1]) / (2 * step)).square().sum())
 
 
-@pytest.mark.parametrize("kind", [pytest.param("pruned", marks=pytest.mark.classic), "gated"])
+@pytest.mark.parametrize("kind", ["pruned", "gated"])
 def test_importance_agrees_with_finite_differences_at_any_batch_size(kind, tiny_checkpoint):
     checkpoint = read_checkpoint(tiny_checkpoint)
     if kind == "gated":

@@ -29,7 +29,6 @@ def flan(tiny_checkpoint):
     return read_checkpoint(tiny_checkpoint)
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_same_or_a_larger_size_keeps_the_logits(family, make_checkpoint):
     checkpoint = read_checkpoint(make_checkpoint(family))
@@ -60,7 +59,6 @@ def test_grown_heads_can_learn(flan):
         assert attention.output.weight.grad.view(32, 3, 10)[:, :, 8:].abs().amax(0).min() > 0
 
 
-@pytest.mark.classic
 def test_heads_of_low_rank_shrink_without_loss_wherever_their_rank_lies(flan):
     def lower_rank(attentions):
         torch.manual_seed(0)

@@ -15,8 +15,6 @@ from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 from support.texts import SENTENCES
 from support.tokenizer_files import arbitrary_texts, sentencepiece_model, write_tokenizer
 
-pytestmark = pytest.mark.classic
-
 SPIECE_KINDS = ["t5", "mt5", "madlad", "bpe", "verbatim"]
 KINDS = [*SPIECE_KINDS, "umt5", "byt5", "codet5"]
 TEXTS = SENTENCES + arbitrary_texts(seed=0)

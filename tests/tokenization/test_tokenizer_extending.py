@@ -7,8 +7,6 @@ from allennlp_t5heads.tokenization.training import train_tokenizer
 from support.texts import SENTENCES
 from support.tokenizer_files import arbitrary_texts, write_tokenizer
 
-pytestmark = pytest.mark.classic
-
 TOKENS = ["<hl>", "{", "}", "é"]
 TEXTS = ["a <hl> b<hl>c", "<hl> Haus <hl>", '{"a": {"b": 1}, "c": { }}', "Café é"]
 

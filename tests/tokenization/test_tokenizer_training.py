@@ -11,7 +11,6 @@ from support.texts import SENTENCES
 PUNCTUATED = ['He said : "No , 3.5 (or 4)…"', "Quoi\xa0? L'ÉTÉ", "你好，世界！", "यह ज़रूरी है।"]
 
 
-@pytest.mark.classic
 def test_text_comes_back_with_its_case_and_spacing(tmp_path):
     texts = SENTENCES + PUNCTUATED
     train_tokenizer(texts, 200).save(tmp_path)
@@ -59,7 +58,6 @@ def test_command_writes_a_folder_to_train_from(run_allennlp, pairs_file, tiny_co
     assert '"vocab_size": 150' in report.stdout
 
 
-@pytest.mark.classic
 def test_unreadable_data_leaves_nothing_behind(run_allennlp, tmp_path):
     data = tmp_path / "latin.txt"
     data.write_bytes("schön\n".encode("cp1252"))

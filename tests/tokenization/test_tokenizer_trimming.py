@@ -9,8 +9,6 @@ from allennlp_t5heads.tokenization.trimming import needed_ids, restrict, used_id
 from support.texts import SENTENCES
 from support.tokenizer_files import write_tokenizer
 
-pytestmark = pytest.mark.classic
-
 
 def trim(tokenizer, texts, **options):
     return restrict(tokenizer, sorted(needed_ids(tokenizer, used_ids(tokenizer, texts), **options)))

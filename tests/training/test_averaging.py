@@ -35,7 +35,6 @@ def chosen(folder, count, from_best=False):
     return [file.stem[len("model_state_") :] for file in files]
 
 
-@pytest.mark.classic
 def test_the_mean_keeps_the_newest_integers():
     def state(value, step):
         return {"weight": torch.tensor([value, -value]), "step": torch.tensor(step)}

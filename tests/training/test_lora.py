@@ -166,7 +166,6 @@ def test_a_wrong_key_is_named(tiny_checkpoint, pairs_file, tmp_path, keys, messa
     assert message in train(tmp_path / "run", tiny_checkpoint, pairs_file, keys).stderr
 
 
-@pytest.mark.classic
 def test_without_peft_the_key_is_refused(tiny_checkpoint, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(InputError, match="model.lora needs the peft library.*current stack"):

@@ -22,8 +22,6 @@ from allennlp_t5heads.training.disagreement import TERMS, Disagreement
 from allennlp_t5heads.training.objective import Objective
 from allennlp_t5heads.training.scheduled_sampling import ScheduledSampling
 
-pytestmark = pytest.mark.classic
-
 
 def small(**keys):
     torch.manual_seed(0)

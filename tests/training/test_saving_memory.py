@@ -2,7 +2,6 @@
 
 from unittest import mock
 
-import pytest
 import torch.utils.checkpoint
 
 from support.runs import assert_same_weights, trained
@@ -33,7 +32,6 @@ def test_accumulated_batches_of_equal_token_counts_make_one_large_batch(tmp_path
     assert_same_weights(tmp_path / "by_4/best.th", tmp_path / "by_8/best.th", tolerance=1e-5)
 
 
-@pytest.mark.classic
 def test_gradient_checkpointing_changes_no_weight(tmp_path, tiny_checkpoint, pairs_file):
     overrides = {
         **SGD,
