@@ -188,10 +188,11 @@ def _may_be_a_header(cells: List[str], below: List[List[str]], strict: bool) -> 
         return True  # a CSV file under another name
     if any(_words([cell]) > 3 or _SENTENCE_END.search(cell) for cell in cells):
         return False
-    if any(cell and cell in column for cell, column in zip(cells[1:], below[1:])):
-        return False  # a label, since it comes again
-    if strict or any(map(_role, cells)):
+    has_label = len(cells) == 2 and cells[1] in below[1]  # since it comes again
+    if _role(cells[0]) or (not has_label and (strict or _role(cells[-1]))):
         return True
+    if has_label:
+        return False
     if _words(cells) == 1 and max(map(_words, below)) >= 3:
         return True
     return any(len(column) > 1 and all(map(_SENTENCE_END.search, column)) for column in below)
@@ -201,7 +202,9 @@ def _may_be_ids_or_labels(firsts: List[str], seconds: List[str]) -> bool:
     firsts = list(filter(None, firsts))
     if len(firsts) > 1 and all(map(_NUMBER.fullmatch, firsts)):
         return True
-    return 2 * len(set(firsts)) <= len(firsts) and _words(firsts) == 1 and _words(seconds) >= 3
+    repeats = 2 * len(set(firsts)) <= len(firsts)
+    are_words = _words(firsts) == 1 and not any(map(_SENTENCE_END.search, firsts))
+    return repeats and are_words and _words(seconds) >= 3
 
 
 def _words(cells: Sequence[str]) -> float:

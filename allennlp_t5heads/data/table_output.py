@@ -123,9 +123,10 @@ def _copy_delimited(
                 continue
             cell = _new_name(row.cells) if row == header else _no_formula(next(texts))
             text = row.stored.rstrip("\r\n")
-            if bare(text).strip() or length == 1:
+            if (row.cells and bare(text).strip(" ")) or length == 1:
                 gap = table.delimiter * max(length + 1 - max(len(row.cells), 1), 1)
-                file.write(text + gap + _quoted(cell, special) + row.stored[len(text) :])
+                cell = _quoted(cell, special, table.quotes_every_text)
+                file.write(text + gap + cell + row.stored[len(text) :])
             else:
                 file.write(row.stored)
             file.flush()
@@ -201,8 +202,8 @@ def _no_formula(text: str) -> str:
     return "'" + text if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text
 
 
-def _quoted(text: str, special: str) -> str:
-    if text.startswith('"') or any(character in text for character in special + "\r\n"):
+def _quoted(text: str, special: str, always: bool = False) -> str:
+    if always or text.startswith('"') or any(character in text for character in special + "\r\n"):
         return '"' + text.replace('"', '""') + '"'
     return text
 

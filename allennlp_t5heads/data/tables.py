@@ -30,6 +30,7 @@ TABLE_EXTENSIONS = DELIMITED_EXTENSIONS + WORKBOOK_EXTENSIONS
 HEADER_ROWS = 10
 _SAMPLE_LINES = 100
 _EXCEL_HINT = re.compile("sep=[,;\t]+$")  # a first line that names the delimiter
+_FENCE = re.compile(r"```\w*")
 _QUOTED_CELL = re.compile(r'(?<![^\t])"([^"]*(?:""[^"]*)*)"(?![^\t])')
 
 
@@ -73,11 +74,12 @@ class Table:
         self.path, self.sheet = path, sheet if is_workbook(path) else None
         self.is_csv = extension(path) == ".csv"
         self.delimiter, self.quoted, self.hint = "\t", False, ""
+        self.quotes_every_text = False  # as R writes tables
         if is_workbook(path):
             values = enumerate([] if sheet is None else sheet_rows(path, sheet), start=1)
             rows: Iterator[Row] = (Row(n, list(map(_as_cell, row)), row) for n, row in values)
         else:
-            rows = self._text_rows(encoding, quoting, names)
+            rows = map(_without_fence, self._text_rows(encoding, quoting, names))
         self.opening = list(islice(rows, _SAMPLE_LINES))
         self.rows = chain(self.opening, rows)
         filled = [row for row in self.opening if row.width]
@@ -164,12 +166,13 @@ class Table:
                 example = example or (row if quoted else None)
                 has_doubled |= any('"' in cell for cell in quoted)
                 has_bare |= '"' in rest
-                all_quoted &= not re.sub(r"[-+.\d\s]|NA", "", rest)  # as R writes tables
+                all_quoted &= not re.sub(r"[-+.\d\s]|NA", "", rest)
                 if row.width:
                     lengths.add(len(row.cells))
                     line_lengths.update(line.count("\t") + 1 for line in text.split("\n"))
         except InputError:
             return False  # no writer leaves a quote open
+        self.quotes_every_text = all_quoted and example is not None
         if example is None or has_doubled or all_quoted:
             return example is not None
         if has_bare or len(lengths) != len(line_lengths):
@@ -208,6 +211,11 @@ class Table:
                 'quote, and write a quote within a quoted cell as "". In a .tsv file, `quoting: '
                 "false` makes quotes ordinary text."
             ) from None
+
+
+def _without_fence(row: Row) -> Row:
+    """A table that was copied from a chat or a README may stand in a code fence."""
+    return row._replace(cells=[]) if len(row.cells) == 1 and _FENCE.fullmatch(row.cells[0]) else row
 
 
 def _as_cell(value: Any) -> str:

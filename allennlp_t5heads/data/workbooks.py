@@ -47,8 +47,14 @@ def sheet_rows(path: PathLike, sheet: str) -> Iterator[List[Any]]:
             names = ", ".join(map(repr, workbook.sheet_names))
             raise InputError(f"`sheet` is {sheet!r}, but the sheets of {path} are {names}.")
         rows = workbook.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
-    # A workbook stores every number as a float.
-    return ([int(v) if isinstance(v, float) and v.is_integer() else v for v in row] for row in rows)
+    return (list(map(_as_typed, row)) for row in rows)
+
+
+def _as_typed(value: Any) -> Any:
+    """A workbook stores every number as a float. Old calamines leave Excel's CR escaped."""
+    if isinstance(value, str):
+        return value.replace("_x000D_", "\r")
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def uncalculated_cells(path: PathLike, sheet: str) -> Set[Tuple[int, int]]:

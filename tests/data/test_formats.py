@@ -129,10 +129,12 @@ CLEAR_TABLES = {
     "quoted_commas.csv": ('"Yes, Al.",Ja\n"No, Al.",Nein\n', ["Yes, Al.", "No, Al."]),
     "indented.txt": ("\thouse\n\ttree\nbush\n", ["\thouse", "\ttree", "bush"]),
     "indented.tsv": ("\thouse\n\ttree\n", ["house", "tree"]),
+    "no_spaces.tsv": ("行け。\tOff you go.\n行け。\tGo on now.\n", ["行け。", "行け。"]),
     "joined.csv": ("id,source\n1,a\nid,source\n2,b\n", ["a", "", "b"]),
 }
 UNCLEAR_TABLES = {
     "languages.csv": "en,de\nhouse,Haus\n",
+    "joined_languages.csv": "en,de\nhouse,Haus\nen,de\ntree,Baum\n",
     "two_sources.csv": "question,text\nhouse,Haus\n",
     "one_known.tsv": "zh\tvi\n你好\tXin chào\n",
     "odd_names.tsv": "Englisch\tDeutsch\n" + LONG,

@@ -45,6 +45,11 @@ COPIES = {
         'source\tnote\na "b"\n\nc\td\n',
         'source\tnote\tprediction\na "b"\t\tA "B"\n\nc\td\tC\n',
     ),
+    "from_r.tsv": ('"source"\t"n"\n"a"\t1\n', '"source"\t"n"\t"prediction"\n"a"\t1\t"A"\n'),
+    "fenced.tsv": (
+        "```tsv\nsource\tn\na\t1\n```\n",
+        "```tsv\nsource\tn\tprediction\na\t1\tA\n```\n",
+    ),
     "one.csv": ("text\na\n\nb\n", "text,prediction\na,A\n,\nb,B\n"),
     "pairs.tsv": ("Go on.\tWeiter.\n", "Go on.\tWeiter.\tGO ON.\n"),
     "again.csv": ("source,Prediction\na,b\n", "source,Prediction,prediction_2\na,b,A\n"),

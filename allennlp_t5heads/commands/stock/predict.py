@@ -111,8 +111,8 @@ def _write_table(args: argparse.Namespace, manager: "_Manager", output: Path) ->
     else:
         records = list(manager._get_json_data())
         pairs = list(map(reader.to_pair, records))
-    cells = list(map(answering.as_cell, answered(pairs, len(pairs))))
-    write_records(output, zip(records, cells))
+    found = enumerate(answered(pairs, len(pairs)))
+    write_records(output, ((records[index], answering.as_cell(answer)) for index, answer in found))
 
 
 def _inputs_per_call(args: argparse.Namespace, predictor: Predictor) -> int:
