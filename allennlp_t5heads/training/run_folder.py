@@ -54,7 +54,7 @@ class RunFolder:
                 "give another folder."
             ) from None
         if hasattr(lock, "_lock_file_fd"):  # An old filelock stays held by a loader's workers.
-            register_after_fork(lock, lambda lock: lock.is_locked and os.close(lock._lock_file_fd))
+            register_after_fork(lock, lambda it: os.close(it._lock_file_fd) if it.is_locked else 0)
         with held:
             try:
                 yield

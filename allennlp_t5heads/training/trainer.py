@@ -37,6 +37,8 @@ class _NotYetWrapped(TorchDdpAccelerator):
 class RunTrainer(GradientDescentTrainer):
     """The default trainer. For a model that is not ours, it builds AllenNLP's own."""
 
+    _num_epochs: int
+
     @classmethod
     @wraps(_stock_build)  # Its signature is the config's schema.
     def from_partial_objects(cls, model: Any, **keys: Any) -> Trainer:
