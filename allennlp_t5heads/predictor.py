@@ -118,7 +118,7 @@ class T5HeadsPredictor(Predictor):
         settings = self.model.search_options(**{**options, "beam_size": 1, "n_best": 1})
         scheduler = self.model.scheduler(1)
         (question,) = self.questions([text], settings)
-        job = scheduler.add(*question.requests)
+        job = scheduler.add(question.requests[0])
 
         def pieces() -> Iterator[str]:
             yield from scheduler.stream(job)

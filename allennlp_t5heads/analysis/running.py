@@ -34,7 +34,7 @@ def batches(
             "Give at least one source, and one target for each."
         )
     device = next(module.parameters()).device
-    groups = by_length([len(target) for target in targets], batch_size)
+    groups = by_length([len(s) + len(t) for s, t in zip(sources, targets)], batch_size)
     for rows in tqdm(groups, unit="batch", leave=False, disable=None):
         yield (
             Tokens.padded([sources[row] for row in rows], device),

@@ -1,6 +1,7 @@
 """One part of the data, with its own task and file layout: from entries to pairs, and on to ids."""
 
 import random
+import re
 import zlib
 from functools import partial
 from typing import Any, Dict, List, Mapping, Optional, Sequence
@@ -22,6 +23,7 @@ from allennlp_t5heads.tokenization import TextTokenizer
 TRAINING, SCORING, PREDICTION = "training", "scoring", "prediction"
 
 _PRETRAINING_TOKENS = 512  # on each side of a corrupted window, where the task sets no limit
+_JSON_SCALAR = re.compile(r"-?[\d.]+|true|false")
 
 
 class Part:
@@ -97,9 +99,11 @@ class Part:
         pair = with_options(pair, entry, needs_targets)
         if not (labels and references):
             return pair
-        stored = (pair.carried or {}).get(str((self.format.target_fields or ["target"])[0]))
-        is_number = isinstance(stored, (int, float))
-        return pair._replace(label=stored if is_number else entry.targets[0].strip())
+        value = (pair.carried or {}).get(str((self.format.target_fields or ["target"])[0]))
+        label = entry.targets[0].strip()
+        # Parquet stores a class as a number also where the labels are the classes' names.
+        is_number = isinstance(value, (int, float)) and _JSON_SCALAR.fullmatch(label)
+        return pair._replace(label=value if is_number else label)
 
     def target_text(self, stored: str) -> str:
         """What the model writes for a target."""
