@@ -89,7 +89,7 @@ def test_a_whole_test_set_is_scored_with_its_labels_and_parts(evaluated, two_tas
     assert [e["part"] for e in examples] == ["kinds"] * len(ROWS) + ["de"] * len(PAIRS)
     kinds = examples[: len(ROWS)]
     assert [(e["id"], e["label"], e["fields"]) for e in kinds] == [
-        (row["id"], row["kind"], {"log_prob": "mine"}) for row in ROWS
+        (row["id"], row["kind"], {"kind": row["kind"], "log_prob": "mine"}) for row in ROWS
     ]
     assert all(LABELS[e["predicted_label"]] == e["prediction"] for e in kinds)
     sides = [[e[key] for e in kinds] for key in ("label", "predicted_label")]
