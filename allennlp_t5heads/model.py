@@ -74,6 +74,8 @@ class T5HeadsModel(Model):
         self.keep_sentinels = keep_sentinels
         names = ["bleu", "chrf"] if metrics is None else metrics
         self.scorer = Scorer(names, bleu_tokenizer, rouge_stemming)
+        if not saved_weights:  # A saved model may only predict, which needs no scores.
+            self.scorer.check()
         objective = Objective(precision, label_smoothing, disagreement, scheduled_sampling)
         lora = None if saved_weights else lora
         self.t5, self.tokenizer = assemble(

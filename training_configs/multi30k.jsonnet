@@ -14,7 +14,6 @@ config(
   beam_size=1,
 ) + {
   dataset_reader+: { source_suffix: '.en', target_suffix: '.de' },
-  // About a tenth of the pairs; null takes them all. The reader's max_instances would be
-  // stored in the archive, and cut the files given to `evaluate` as well.
+  // About a tenth of the pairs; null takes them all.
   data_loader+: { batches_per_epoch: 150 },
 }

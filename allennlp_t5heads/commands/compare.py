@@ -63,6 +63,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _open(args: argparse.Namespace, name: str) -> Archive:
     overrides = parse_overrides(args.overrides, {})
+    if any("data_loader" in key for key in overrides):
+        raise InputError("compare reads every row in order, with no loader. Use --batch-size.")
     if args.prefix is not None:
         overrides["dataset_reader.source_prefix"] = args.prefix
     return limited_as_asked(open_model(name, args.cuda_device, overrides), overrides)

@@ -66,6 +66,15 @@ def compare(
             "they cannot be paired. Compare models whose readers take the same rows."
         )
     pairs = list(zip(first, second))
+    for one, other in pairs:
+        # Labels may have other texts, and AllenNLP's readers keep only tokens.
+        as_written = all("line" in e.about and not e.about.get("labels") for e in (one, other))
+        if as_written and one.references != other.references:
+            raise InputError(
+                f"For line {one.about['line']} the first model reads the target "
+                f"{one.references[0][:60]!r}, and the second {other.references[0][:60]!r}. Give "
+                """both the same, as with -o '{"dataset_reader.target_field": "NAME"}'."""
+            )
     # A tokenizer with shorter pieces would otherwise win on perplexity by that alone.
     second = [other._replace(tokens=one.tokens) for one, other in pairs]
     ones, others = scorer.measure(first), scorer.measure(second)

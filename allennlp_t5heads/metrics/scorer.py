@@ -53,13 +53,16 @@ class Scorer:
                 f"`metrics` is {names!r}: give a list drawn from {', '.join(MEASURES)}. Perplexity "
                 "is always reported, and 'squad' reports exact_match and f1."
             )
-        if "bleu" in names and bleu_tokenizer is not None:
-            measures.make_bleu(bleu_tokenizer)  # Fail now, rather than after the first epoch.
         self.names, self.settings = list(names), Settings(bleu_tokenizer, rouge_stemming)
         self.needs_predictions = bool(names)
         self.examples: List[Example] = []  # since the last reset
         self.scored: List[Example] = []  # behind the latest scores
         self.signatures: Dict[str, str] = {}  # of the latest scores
+
+    def check(self) -> None:
+        """Fail now, rather than after an epoch or a test set, if a tokenizer cannot be used."""
+        if "bleu" in self.names and self.settings.bleu_tokenizer is not None:
+            measures.make_bleu(self.settings.bleu_tokenizer)
 
     def add(self, examples: Sequence[Example]) -> None:
         self.examples += [example for example in examples if example.references]

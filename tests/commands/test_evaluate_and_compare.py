@@ -101,9 +101,16 @@ def test_a_whole_test_set_is_scored_with_its_labels_and_parts(evaluated, two_tas
     assert "big_dog" in Path("labels.svg").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("block, count", [("", 2 + 2), ("parts.de.", len(ROWS) + 2)])
-def test_a_limit_that_is_asked_for_holds(evaluated, two_tasks, block, count):
-    overrides = json.dumps({f"dataset_reader.{block}max_instances": 2})
+@pytest.mark.parametrize(
+    "key, count",
+    [
+        ("dataset_reader.max_instances", 2 + 2),
+        ("dataset_reader.parts.de.max_instances", len(ROWS) + 2),
+        ("data_loader.batches_per_epoch", 2 * 3),
+    ],
+)
+def test_a_limit_that_is_asked_for_holds(evaluated, two_tasks, key, count):
+    overrides = json.dumps({key: 2})
     assert len(evaluated(two_tasks[0], json.dumps(two_tasks[1]), "-o", overrides)[2]) == count
 
 
@@ -127,6 +134,7 @@ def test_several_inputs_have_their_own_outputs(run_allennlp, tiny_archive):
         ("evaluate", "de", ["--plot", "labels.png"], "target_labels"),
         ("evaluate", "kinds", ["--plot", "labels.txt"], ".png"),
         ("compare", "dr", [], "no part 'dr'"),
+        ("compare", "de", ["-o", '{"data_loader.shuffle": true}'], "--batch-size"),
         ("compare", "de", ["--samples", "5"], "from 100"),
         ("compare", "de", ["--metrics", "pearson"], "needs numbers"),
     ],
@@ -175,3 +183,51 @@ def test_an_export_reads_the_fields_that_its_archive_does(run_allennlp, two_task
     found = json.loads(run_allennlp("t5heads", "compare", archive, "exported", *flags).stdout)
     assert len(found) == 6
     assert all(score["first"] == pytest.approx(score["second"]) for score in found.values())
+
+
+def test_models_with_other_limits_are_compared_on_whole_targets(
+    run_allennlp, tiny_config, tiny_archive, pairs_file, tmp_path
+):
+    cut = json.dumps({"dataset_reader.target_max_tokens": 3})
+    run_allennlp("train", tiny_config(tmp_path, metrics=[]), "-s", "cut", "-o", cut)
+    flags = ["--json", "--metrics"]
+    result = run_allennlp("t5heads", "compare", tiny_archive, "cut", pairs_file, *flags)
+    predictor = T5HeadsPredictor.load("cut")
+    tokens = sum(map(len, predictor.model.tokenizer.encode(TARGETS)))
+    expected = math.exp(-sum(predictor.score(SOURCES, TARGETS)) / tokens)
+    assert json.loads(result.stdout)["perplexity"]["second"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_bleus_tokenizer_is_needed_only_to_score(
+    run_allennlp, tiny_config, tiny_archive, pairs_file, tmp_path
+):
+    overrides = ["-o", json.dumps({"model.bleu_tokenizer": "chinese"})]
+    for command in ["train", tiny_config(tmp_path), "-s", "run"], ["evaluate", tiny_archive, "x"]:
+        assert "`bleu_tokenizer`" in run_allennlp(*command, *overrides).stderr.splitlines()[-1]
+    result = run_allennlp("predict", tiny_archive, pairs_file, "--use-dataset-reader", *overrides)
+    assert result.stdout.count("predicted_text") == len(PAIRS)
+
+
+def test_another_kind_of_model_keeps_allennlps_flags(run_allennlp):
+    Path("train.txt").write_text("big###A dog###N\n")
+    Path("test.txt").write_text("große###A Kuh###N\nbig###A\ndog###N\n", encoding="utf-8")
+    embedding = {"tokens": {"type": "embedding", "embedding_dim": 2}}
+    config = {
+        "dataset_reader": {"type": "sequence_tagging"},
+        "train_data_path": "train.txt",
+        "model": {
+            "type": "simple_tagger",
+            "text_field_embedder": {"token_embedders": embedding},
+            "encoder": {"type": "pass_through", "input_dim": 2},
+        },
+        "data_loader": {"batch_sampler": {"type": "bucket", "batch_size": 1}},
+        "trainer": {"num_epochs": 1, "optimizer": "adam", "cuda_device": -1},
+    }
+    Path("config.json").write_text(json.dumps(config))
+    run_allennlp("train", "config.json", "-s", "run")
+    command = "evaluate run/model.tar.gz test.txt --batch-size 2 --predictions-output-file p"
+    for flags, ids in ([], [1, 1]), (["--extend-vocab"], [4, 5]):  # 1 is the unknown word
+        run_allennlp(*command.split(), *flags)
+        first, _ = lines_of("p")
+        assert first["tokens"]["tokens"]["tokens"][0] == ids
+    assert "große" in Path("p").read_text(encoding="utf-8")

@@ -105,3 +105,6 @@ def test_the_seed_decides_the_samples():
 def test_rows_that_do_not_pair_are_refused():
     with pytest.raises(InputError, match="reads 2 examples and the second 3"):
         compare(marks(2, 0), marks(3, 0), Scorer([]))
+    german, french = (examples("x", [target], about={"line": 4}) for target in ("Ja", "Oui"))
+    with pytest.raises(InputError, match="line 4.*'Ja'.*'Oui'"):
+        compare(german, french, Scorer([]))

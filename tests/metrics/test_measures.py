@@ -229,14 +229,14 @@ def test_each_part_has_its_own_bleu_tokenizer_unless_one_is_chosen():
     assert scored(Scorer(["bleu"], "13a"), examples)["zh_bleu"] == 0
 
 
-def test_mistakes_are_refused_on_construction(monkeypatch):
+def test_mistakes_are_refused_before_any_example(monkeypatch):
     with pytest.raises(InputError, match="meteor.*rouge"):
         Scorer(["meteor"])
     with pytest.raises(InputError, match="chinese.*zh"):
-        Scorer(["bleu"], "chinese")
+        Scorer(["bleu"], "chinese").check()
     monkeypatch.setattr("sacrebleu.tokenizers.tokenizer_ja_mecab.MeCab", None)
     with pytest.raises(InputError, match=r"pip install sacrebleu\[ja\]"):
-        Scorer(["bleu"], "ja-mecab")
+        Scorer(["bleu"], "ja-mecab").check()
 
 
 def test_a_corpus_is_scored_only_on_reset_and_then_forgotten():

@@ -64,6 +64,7 @@ def run(args: argparse.Namespace) -> None:
     is_ours = isinstance(archive.model, T5HeadsModel)
     if is_ours:
         check_counts(archive.config)
+        archive.model.scorer.check()
         archive = limited_as_asked(archive, overrides)
     elif outputs.keys() & _OUR_OUTPUTS:
         raise InputError("--examples-output-file and --plot need a model of type t5heads or t5.")
@@ -85,7 +86,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _score_ours(args: argparse.Namespace, archive: Archive, data_path: Any, files: Files) -> None:
-    scorer, loader = archive.model.scorer, whole_loader(archive, data_path, args.batch_size)
+    scorer = archive.model.scorer
+    loader = whole_loader(archive, data_path, args.batch_size, parse_overrides(args.overrides, {}))
     metadata = (instance.fields.get("metadata", {}) for instance in loader.iter_instances())
     if "plot" in files and not any(about.get("labels") for about in metadata):
         raise InputError("--plot draws confusions between labels. Set the reader's target_labels.")
