@@ -169,10 +169,12 @@ class T5HeadsPredictor(Predictor):
         if target is None:
             max_steps = min(self.model.options.max_steps, MAX_TOKENS)
             asked = self.model.questions([prompt], self.model.search_options(max_steps=max_steps))
-            target_ids = self._answer(asked)[0].outputs[0].tokens
+            target, target_ids = self._answer(asked)[0].outputs[0][:2]
         else:
-            (target_ids,) = self.reader.target_ids([self.reader.with_target(pair, target)], True)
-        return attention_maps(self.model.t5, self.model.tokenizer, list(prompt.ids), target_ids)
+            pair = self.reader.with_target(pair, target)
+            target, (target_ids,) = pair.references[0], self.reader.target_ids([pair], True)
+        texts = "".join(self.reader.parts[pair.part].segments(pair)), target
+        return attention_maps(self.model.t5, self.model.tokenizer, [*prompt.ids], target_ids, texts)
 
     def _pairs(self, name: str, texts: Iterable[Input]) -> List[Pair]:
         texts = _listed(name, texts, dict, Pair)

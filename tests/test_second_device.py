@@ -142,6 +142,7 @@ COMMANDS = [
     "t5heads heads {model} {pairs} --json",
     "t5heads score {model} {pairs}",
     "t5heads rank {model} {pairs}",
+    "t5heads trim {model} {output}.tar.gz --data {pairs}",
 ]
 
 

@@ -1,7 +1,8 @@
 """Every head's attention weights for one source and target."""
 
+import re
 from dataclasses import dataclass
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from allennlp_t5heads.attention.site import HeadRecord
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import SITES
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
-from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
+from allennlp_t5heads.tokenization import UNKNOWN, TextTokenizer
+from allennlp_t5heads.tokenization.spec import SPACE
 
 MAX_TOKENS = 256
 
@@ -46,11 +48,12 @@ class SiteMaps:
 class AttentionMaps:
     """The three sites. In the decoder, a query is labelled with the token that it predicts."""
 
-    source: str
+    source: str  # as typed, with the task's prefix and template
     target: str
     encoder: SiteMaps
     decoder: SiteMaps
     cross: SiteMaps
+    unknown: str = ""  # the typed characters that became the unknown token
 
     @property
     def sites(self) -> Dict[str, SiteMaps]:
@@ -84,12 +87,19 @@ def check_length(side: str, ids: Sequence[int]) -> None:
 
 
 def attention_maps(
-    module: EncoderDecoder, tokenizer: TextTokenizer, source_ids: List[int], target_ids: List[int]
+    module: EncoderDecoder,
+    tokenizer: TextTokenizer,
+    source_ids: List[int],
+    target_ids: List[int],
+    texts: Tuple[str, str] = ("", ""),
 ) -> AttentionMaps:
-    """The weights of one teacher-forced pass, as float32 on the CPU."""
+    """The weights of one teacher-forced pass, as float32 on the CPU, over the ids of `texts`."""
     check_length("source", source_ids)
     check_length("target", target_ids)
-    source, target = tokenizer.pieces(source_ids), tokenizer.pieces(target_ids)
+    source, target = (
+        _labels(tokenizer, source_ids, texts[0]),
+        _labels(tokenizer, target_ids, texts[1]),
+    )
     labels = {
         "encoder": (source, source),
         "decoder": (target, ["<start>", *target[:-1]]),
@@ -108,5 +118,18 @@ def attention_maps(
         sites[record.site].heads.append(list(record.heads))
 
     probe_pairs(module, [source_ids], [target_ids], 1, keep)
-    source_text, target_text = tokenizer.decode([source_ids, target_ids], keep_sentinels=True)
-    return AttentionMaps(source_text, target_text, **sites)
+    unknown = tokenizer.unrepresentable(" ".join(texts).replace(UNKNOWN, ""))
+    return AttentionMaps(*texts, **sites, unknown=unknown)
+
+
+def _labels(tokenizer: TextTokenizer, ids: List[int], text: str) -> List[str]:
+    """An unknown token is labelled with what was typed there, where that can be told."""
+    labels, lacking = tokenizer.pieces(ids), tokenizer.unrepresentable(text)
+    places = [place for place, token in enumerate(ids) if token == tokenizer.unk_id]
+    whole = [re.escape(label.lstrip(SPACE)) for label in set(labels) if set(label) & set(lacking)]
+    # A token such as <sep> may hold characters that are unknown elsewhere.
+    pattern = "|".join([*sorted(whole, key=len, reverse=True), f"([{re.escape(lacking)}]+)"])
+    runs = list(filter(None, re.findall(pattern, text))) if lacking else []
+    for place, run in zip(places, runs if len(runs) == len(places) else [""] * len(places)):
+        labels[place] = f"{UNKNOWN}({run})" if run.strip(UNKNOWN) else UNKNOWN
+    return labels

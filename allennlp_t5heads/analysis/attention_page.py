@@ -36,6 +36,7 @@ def attention_page(
         "model": model_name,
         "source": maps.source,
         "target": maps.target,
+        "unknown": maps.unknown,
         "headCount": maps.cross.weights.size(1),
         "opening": {"site": view.site, "layer": view.layers[0], "heads": heads or []},
         "sites": {

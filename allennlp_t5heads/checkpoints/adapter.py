@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, Dict, Mapping, NamedTuple, Tuple
 
-from torch import Tensor
+from torch import LongTensor, Tensor
 
 from allennlp_t5heads.checkpoints.location import Location, portable_name
 from allennlp_t5heads.checkpoints.weight_files import (
@@ -27,11 +27,13 @@ from allennlp_t5heads.geometry import Geometry
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_KEY = "base_model_name_or_path"
 _PEFT_PREFIX = "base_model.model."
+_TOKEN_ROWS = ".trainable_tokens_delta"  # despite the name, these replace the rows
 # Settings that merging applies, that the stored tensors already show, or that only training reads.
 _HONOURED = """r lora_alpha use_rslora use_dora rank_pattern alpha_pattern modules_to_save bias
     target_modules exclude_modules layers_to_transform layers_pattern base_model_name_or_path
     revision lora_dropout inference_mode fan_in_fan_out eva_config auto_mapping peft_version
-    runtime_config megatron_core qalora_group_size""".split()
+    runtime_config megatron_core qalora_group_size trainable_token_indices ensure_weight_tying
+    modules_to_tie target_modules_to_tie""".split()
 _ALLOWED_VALUES: Dict[str, list] = {
     "peft_type": ["LORA"],
     "task_type": ["SEQ_2_SEQ_LM"],
@@ -80,7 +82,10 @@ def read_tensors(location: Location) -> Tensors:
 
 def as_saved(tensors: Mapping[str, Tensor]) -> Tensors:
     """Without the parts that peft's live layers add to a name."""
-    return {re.sub(r"\.(default|base_layer)\b", "", name): each for name, each in tensors.items()}
+    return {
+        re.sub(r"\.(default|base_layer|token_adapter)\b", "", name): each
+        for name, each in tensors.items()
+    }
 
 
 def merge(
@@ -93,13 +98,14 @@ def merge(
         layer, is_lora, part = name.partition(".lora_")
         if is_lora:
             layers.setdefault(layer, {})[part.replace(".weight", "")] = tensor
-        else:
+        elif not name.endswith(_TOKEN_ROWS):
             whole[name] = tensor
     # Resized embeddings replace every use of the table. A module that peft copied replaces one.
     if EMBEDDINGS in whole and "shared" not in (adapter.settings.get("modules_to_save") or ()):
         base[EMBEDDINGS] = whole[EMBEDDINGS]
     weights = {**with_aliases(base), **whole}
     base.clear()  # so that each matrix is freed as its merged one is made
+    _put_token_rows(weights, adapter, origin)
     for layer, parts in layers.items():
         name = layer + ".weight"
         try:
@@ -113,6 +119,31 @@ def merge(
             ) from error
     weights = without_aliases(weights, geometry.tie_word_embeddings, geometry.share_embeddings)
     return geometry.replace(vocab_size=len(weights[EMBEDDINGS]), **sharing_in(weights)), weights
+
+
+def _put_token_rows(weights: Tensors, adapter: Adapter, origin: str) -> None:
+    """`trainable_token_indices`. As in peft, the shared table's go wherever a layer has none."""
+    stored = {
+        name.replace(_TOKEN_ROWS, ".weight"): rows
+        for name, rows in adapter.tensors.items()
+        if name.endswith(_TOKEN_ROWS)
+    }
+    listed = adapter.settings.get("trainable_token_indices")
+    try:
+        if listed and not stored:
+            raise ValueError("none is stored")
+        for name, rows in stored.items():
+            ids, layer = listed, their_name(name).replace(".weight", "")
+            if isinstance(listed, dict):
+                ids = listed[next(filter(layer.endswith, listed), "shared")]
+            users = with_aliases({name: rows}).keys() - stored if name == EMBEDDINGS else ()
+            for user in (name, *users):
+                weights[user] = weights[user].index_copy(0, LongTensor(ids), rows)
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{origin}: the adapter's rows do not fit the base model or trainable_token_indices "
+            f"in {ADAPTER_CONFIG} ({error}). Check that key and {BASE_KEY}."
+        ) from error
 
 
 def _merged_matrix(base: Tensor, parts: Tensors, layer: str, settings: Mapping[str, Any]) -> Tensor:

@@ -1,31 +1,24 @@
 """A checkpoint with fewer or more tokens: its tokenizer and its rows change together."""
 
-import re
-from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Sequence, Set, Tuple
+from typing import Any, Callable, Dict, Sequence, Set
 
 import torch
 from torch import Tensor
 
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.weight_names import EMBEDDINGS, OUTPUT_MATRIX
-from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.modules.encoder_decoder import with_rows
 from allennlp_t5heads.tokenization.extending import extend
 from allennlp_t5heads.tokenization.spec import SPACE
-from allennlp_t5heads.tokenization.trimming import needed_ids, restrict, trimmable_model, used_ids
+from allennlp_t5heads.tokenization.trimming import needed_ids, restrict, used_ids
 
 _TOKEN_ID_KEYS = ("pad_token_id", "eos_token_id", "decoder_start_token_id")
 
 
-def trim(
-    checkpoint: Checkpoint, texts: Iterable[str], all_scripts: bool = True
-) -> Tuple[Checkpoint, int]:
-    """The checkpoint with only the tokens that these texts need, and how many the texts use."""
-    tokenizer, geometry = checkpoint.tokenizer, checkpoint.geometry
-    trimmable_model(tokenizer)  # refuses before any text is read
-    used = used_ids(tokenizer, texts, checkpoint.prefix)
-    if not used:
-        raise InputError("The data files hold no text, so they say nothing of what to keep.")
-    used |= used_ids(tokenizer, _texts_of_readers(checkpoint.config), "")
+def trim(checkpoint: Checkpoint, used: Set[int], all_scripts: bool = True) -> Checkpoint:
+    """The checkpoint with only these tokens, those of its task, and those that spell any word."""
+    tokenizer, geometry, task = checkpoint.tokenizer, checkpoint.geometry, checkpoint.task
+    used = used | used_ids(tokenizer, [*task.fixed_texts(), task.no_answer or ""])
     model_ids = {key: getattr(geometry, key) for key in _TOKEN_ID_KEYS}
     settings = {key: value for key, value in checkpoint.generation.items() if _holds_ids(key)}
     named = _ids_in([*model_ids.values(), *settings.values()])
@@ -34,57 +27,37 @@ def trim(
     kept = sorted(i for i in needed_ids(tokenizer, used | named, all_scripts) if i < size)
 
     new_ids, rows = {old: new for new, old in enumerate(kept)}, torch.tensor(kept)
-    trimmed = _with_rows(
+    trimmed = _changed(
         checkpoint, lambda name, matrix: matrix[rows], **_renumbered(model_ids, new_ids)
     )
     generation = {**checkpoint.generation, **_renumbered(settings, new_ids)}
-    return trimmed.replace(tokenizer=restrict(tokenizer, kept), generation=generation), len(used)
-
-
-def _texts_of_readers(config: Mapping[str, Any]) -> Iterator[str]:
-    """What an archive's readers add to the data: prefixes, templates and labels."""
-    for name in ("dataset_reader", "validation_dataset_reader"):
-        reader = config.get(name) or {}
-        for keys in (reader, *(reader.get("parts") or {}).values()):
-            if keys is not config.get("dataset_reader"):  # Its prefix goes before every text.
-                yield keys.get("source_prefix") or ""
-            yield from re.split(r"{[^{}]*}", keys.get("source_template") or "")
-            labels = keys.get("target_labels") or []
-            yield from map(str, labels.values() if isinstance(labels, dict) else labels)
+    return trimmed.replace(tokenizer=restrict(tokenizer, kept), generation=generation)
 
 
 def add_tokens(checkpoint: Checkpoint, tokens: Sequence[str]) -> Checkpoint:
     """The checkpoint with those of `tokens` that it lacks. They take its spare rows first."""
     old, new = checkpoint.tokenizer, extend(checkpoint.tokenizer, tokens)
     trained = min(len(old), checkpoint.geometry.vocab_size)
-    size = max(len(new), checkpoint.geometry.vocab_size)
     silent = {old.eos_id, *old.start_ids, old.spec.ids.get(SPACE)}
-    spellings = old.encode(new.spec.tokens[len(old) :])
+    spellings = [
+        [index for index in ids if index < trained and index not in silent]
+        for ids in old.encode(new.spec.tokens[trained:])
+    ]
+    output = EMBEDDINGS if checkpoint.geometry.tie_word_embeddings else OUTPUT_MATRIX
 
     def extended(name: str, matrix: Tensor) -> Tensor:
-        matrix = torch.cat([matrix, matrix.new_zeros(size - len(matrix), matrix.size(1))])
-        # The mean row's logit is the mean logit, so a new token never beats the best old one.
-        matrix[trained : len(new)] = matrix[:trained].mean(0)
-        is_output = EMBEDDINGS if checkpoint.geometry.tie_word_embeddings else OUTPUT_MATRIX
-        if name != is_output:  # as an input, a token starts as what it was spelled with before
-            for index, ids in enumerate(spellings, len(old)):
-                matrix[index] = matrix[[i for i in ids if i not in silent] or [index]].mean(0)
-        return matrix
+        rows = with_rows(matrix[:trained], len(new), spellings, is_output=name == output)
+        return torch.cat([rows, matrix[len(new) :]])
 
-    return _with_rows(checkpoint, extended).replace(tokenizer=new)
+    return _changed(checkpoint, extended).replace(tokenizer=new)
 
 
 def with_vocab_size(checkpoint: Checkpoint, size: int) -> Checkpoint:
-    """Cuts spare rows, or adds rows that start as the mean of the old. The tokenizer stays."""
-
-    def resized(name: str, matrix: Tensor) -> Tensor:
-        added = matrix.mean(0).expand(max(size - len(matrix), 0), -1)
-        return torch.cat([matrix[:size], added])
-
-    return _with_rows(checkpoint, resized)
+    """Cuts spare rows, or adds some for tokens that the tokenizer has already."""
+    return _changed(checkpoint, lambda name, matrix: with_rows(matrix, size))
 
 
-def _with_rows(
+def _changed(
     checkpoint: Checkpoint, change: Callable[[str, Tensor], Tensor], **token_ids: int
 ) -> Checkpoint:
     """Changes each matrix that has a row for every token. Shape: (vocab_size, hidden_size)."""

@@ -7,7 +7,7 @@ import argparse
 
 from allennlp_t5heads.checkpoints import read_checkpoint
 from allennlp_t5heads.checkpoints.vocabulary import add_tokens
-from allennlp_t5heads.commands import options, text_options, vocabulary_options
+from allennlp_t5heads.commands import options, vocabulary_options
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.tokenization.extending import extend, missing_characters
 from allennlp_t5heads.tokenization.tokenizer import ESCAPES
@@ -17,16 +17,17 @@ _MOST_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    vocabulary_options.add_model_and_output(parser)
+    options.add_model(parser)
+    vocabulary_options.add_output(parser)
     parser.add_argument(
         "--tokens",
         nargs="+",
         action="extend",
         default=[],
         metavar="TOKEN",
-        help=r"tokens to add; '\n' stands for a line break, '\t' for a tab and ' ' for runs of spaces",
+        help=r"tokens to add; '\n' is a line break, '\t' a tab, and ' ' keeps runs of spaces",
     )
-    text_options.add_texts(parser, required=False)
+    vocabulary_options.add_texts(parser, required=False)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("Say what to add: --tokens TOKEN..., --data FILE..., or both.")
     old = read_checkpoint(args.model)
     wanted = [_UNESCAPED.get(token, token) for token in args.tokens]
-    missing = missing_characters(extend(old.tokenizer, wanted), text_options.all_texts(args))
+    missing = missing_characters(extend(old.tokenizer, wanted), vocabulary_options.all_texts(args))
     new = add_tokens(old, wanted + missing)
 
     added = new.tokenizer.spec.tokens[len(old.tokenizer) :]

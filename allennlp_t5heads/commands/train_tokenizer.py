@@ -5,14 +5,14 @@ The folder serves as a config's model_name, with load_weights set to false.
 
 import argparse
 
-from allennlp_t5heads.commands import options, text_options
+from allennlp_t5heads.commands import options, vocabulary_options
 from allennlp_t5heads.files import new_folder
 from allennlp_t5heads.tokenization.training import train_tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="FOLDER", help="where to write the tokenizer")
-    text_options.add_texts(parser)
+    vocabulary_options.add_texts(parser)
     parser.add_argument(
         "--size",
         type=options.positive,
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with new_folder(args.folder, args.force, reads=args.data) as folder:
-        tokenizer = train_tokenizer(text_options.all_texts(args), args.size, args.sentinels)
+        tokenizer = train_tokenizer(vocabulary_options.all_texts(args), args.size, args.sentinels)
         tokenizer.save(folder)
     text = f"Wrote a tokenizer of {len(tokenizer):,} tokens to {args.folder}."
     if len(tokenizer) < args.size:

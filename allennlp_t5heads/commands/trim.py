@@ -5,18 +5,22 @@ The texts tokenize as before, and single characters are kept so that new words c
 
 import argparse
 
-from allennlp_t5heads.checkpoints import read_checkpoint
-from allennlp_t5heads.checkpoints.vocabulary import trim
-from allennlp_t5heads.commands import options, text_options, vocabulary_options
+from allennlp_t5heads.commands import options, surgery_options, vocabulary_options
+from allennlp_t5heads.surgery.trimming import MAX_UNSEEN, Trial, trim_and_try
 
 _MEGABYTES_PER_PARAMETER = 4e-6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    vocabulary_options.add_model_and_output(parser)
-    text_options.add_texts(parser)
+    options.add_running_model(parser)
+    vocabulary_options.add_output(parser)
+    vocabulary_options.add_texts(parser)
     parser.add_argument(
-        "--prefix", help="the source_prefix that you will use (default: an archive's own)"
+        "--max-pairs",
+        type=options.positive,
+        default=MAX_UNSEEN,
+        metavar="N",
+        help="rows of the data to measure the change on",
     )
     parser.add_argument(
         "--characters",
@@ -27,10 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    whole = read_checkpoint(args.model)
-    if args.prefix is not None:
-        whole = whole.with_prefix(args.prefix)
-    trimmed, used = trim(whole, text_options.all_texts(args), args.characters == "all")
+    whole, texts = surgery_options.read_model(args), vocabulary_options.all_texts(args)
+    settings = args.encoding, args.characters == "all", args.max_pairs, args.cuda_device
+    trimmed, used, trial = trim_and_try(whole, texts, args.data, *settings)
     before, after = whole.num_parameters, trimmed.num_parameters
     report = {
         "vocab_size_before": whole.geometry.vocab_size,
@@ -39,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
         "parameters_before": before,
         "parameters_after": after,
         "source_prefix": trimmed.prefix,
+        **trial._asdict(),
     }
     lines = [
         vocabulary_options.write(trimmed, args),
@@ -47,5 +51,19 @@ def run(args: argparse.Namespace) -> None:
         f"parameters  {before:,} -> {after:,} ({1 - after / before:.0%} fewer)",
         f"weights     {before * _MEGABYTES_PER_PARAMETER:,.1f} MB -> "
         f"{after * _MEGABYTES_PER_PARAMETER:,.1f} MB in float32",
+        _describe(trial),
     ]
     options.print_report(args, report, "\n".join(lines))
+
+
+def _describe(trial: Trial) -> str:
+    lines = [
+        f"On {trial.held_out_pairs:,} row(s) of the data, with a trim that did not see them:",
+        f"answers     {trial.answers_changed:,} of {trial.held_out_pairs:,} changed",
+        f"perplexity  {trial.perplexity_before:,.2f} -> {trial.perplexity_after:,.2f}",
+        f"tokens      {trial.tokens_before:,} -> {trial.tokens_after:,}",
+    ]
+    if trial.example:
+        lines += [f"{name:12}{text!r}" for name, text in trial.example.items()]
+        lines.append("To change fewer, add text from the domain to --data, or fine-tune now.")
+    return "\n".join(lines)

@@ -1,6 +1,6 @@
 """The one encoder-decoder behind every family, and the weights that it holds."""
 
-from typing import Callable, Dict, List, Optional
+from typing import Callable, Dict, List, Optional, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,26 @@ from allennlp_t5heads.layers.linear import Linear, is_plain
 from allennlp_t5heads.modules.stack import Stack, StackOutput
 
 _LARGE_TABLE = 1 << 26  # weights; mT5's embeddings have more, and T5's fewer
+
+
+def with_rows(
+    matrix: Tensor, size: int, spellings: Sequence[List[int]] = (), is_output: bool = True
+) -> Tensor:
+    """A matrix [tokens, D] cut or grown to `size` rows. `spellings` has old ids for each new one.
+
+    Training hardly moves a row of T5's, and LoRA not at all, so a new row must be usable as it
+    starts: apart from every other, and near the tokens that spelled it before. As an output it
+    stays far enough behind these that the model seldom writes it before it has been taught to.
+    """
+    if size <= len(matrix):
+        return matrix[:size].clone()
+    nearness, spread = (0.5, 1.0) if is_output else (1.0, 0.5)
+    mean, generator = matrix.mean(0), torch.Generator().manual_seed(len(matrix))
+    noise = torch.randn(size - len(matrix), len(mean), generator=generator).to(matrix)
+    rows = mean + spread * matrix.std(0) * noise
+    for row, ids in zip(rows, spellings):
+        row += nearness * (matrix[ids].mean(0) - mean) if ids else 0
+    return torch.cat([matrix, rows])
 
 
 class EncoderDecoder(nn.Module):
@@ -133,18 +153,12 @@ class EncoderDecoder(nn.Module):
         for name, tensor in tensors.items():
             own[name].data = tensor.detach()
 
-    def resize_token_embeddings(
-        self, new_size: int, *, init_fn: Callable = torch.nn.init.normal_
-    ) -> None:
+    def resize_token_embeddings(self, new_size: int) -> None:
         """Cut or extend the vocabulary. Tied weights stay tied."""
         self.geometry = self.geometry.replace(vocab_size=new_size)
 
         def resized(weight: Tensor) -> nn.Parameter:
-            added = weight.new_empty(max(new_size - len(weight), 0), weight.size(1))
-            if len(added):
-                init_fn(added)
-            rows = torch.cat([weight.detach()[:new_size], added])
-            return nn.Parameter(rows, weight.requires_grad)
+            return nn.Parameter(with_rows(weight.detach(), new_size), weight.requires_grad)
 
         for table in dict.fromkeys([self.token_embeddings, self.encoder.token_embeddings]):
             table.weight, table.num_embeddings = resized(table.weight), new_size

@@ -33,6 +33,7 @@ from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.checkpoints.stored_config import check_keys
 from allennlp_t5heads.data.pairs import Pair, Prompt
 from allennlp_t5heads.data.reader import T5HeadsReader
+from allennlp_t5heads.decoding.jobs import Output
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
@@ -46,7 +47,7 @@ logger = logging.getLogger(__name__)
 MAX_PAIRS = 320
 BATCH_SIZE = 16
 
-_HELD_OUT = 5  # one source in so many
+HELD_OUT = 5  # one source in so many
 
 Item = TypeVar("Item")
 Ids = List[int]
@@ -91,15 +92,15 @@ class Examples:
         self.batch_size, self.device = batch_size, int_to_device(cuda_device)
         self._fingerprint = checkpoint.tokenizer.fingerprint
         self.targets_are_outputs = False
-        keys = {**reader_keys_of(checkpoint), **(reader or {})}
-        self._read(checkpoint, data, keys, max_pairs)
+        self._read(checkpoint, data, reader_of(checkpoint, reader), max_pairs)
 
-    def _read(self, checkpoint: Checkpoint, data: Any, keys: Dict, max_pairs: int) -> None:
-        reader = T5HeadsReader.from_params(Params(copy.deepcopy(keys)), model_name=checkpoint)
+    def _read(
+        self, checkpoint: Checkpoint, data: Any, reader: T5HeadsReader, max_pairs: int
+    ) -> None:
         is_path = isinstance(data, (str, os.PathLike, dict))
-        blocks = (keys, *(keys.get("parts") or {}).values())
+        blocks = (reader.keys, *(reader.keys["parts"] or {}).values())
         if is_path and any(block.get("span_corruption") is not None for block in blocks):
-            instances = _sample(reader.for_evaluation().limited_to(None).read(data), max_pairs)
+            instances = sample(reader.for_evaluation().limited_to(None).read(data), max_pairs)
             self.pairs = [
                 (list(row["source_tokens"].token_ids), list(row["target_tokens"].token_ids))
                 for row in instances
@@ -107,7 +108,7 @@ class Examples:
             return
         reader = reader.for_prediction()
         rows = reader.pairs(data) if is_path else (_as_pair(reader, item) for item in data)
-        chosen = _usable(_sample((row for row in rows if row.source.strip()), max_pairs))
+        chosen = _usable(sample((row for row in rows if row.source.strip()), max_pairs))
         if not chosen:
             raise InputError(f"{data if is_path else 'The data'} holds no source text.")
         prompts = reader.prompts(chosen)
@@ -116,7 +117,8 @@ class Examples:
         else:
             logger.info("The data has no targets, so the model's own outputs stand in for them.")
             self.targets_are_outputs = True
-            targets = self._outputs(checkpoint, prompts)
+            scheduler = Scheduler(self.load(checkpoint), checkpoint.tokenizer)
+            targets = [output.tokens for output in greedy_answers(scheduler, prompts)]
         self.pairs = [(list(prompt.ids), target) for prompt, target in zip(prompts, targets)]
 
     def __len__(self) -> int:
@@ -130,7 +132,7 @@ class Examples:
                 "Too little data: there is one source, and some must be kept apart to measure on. "
                 "Give more pairs, best a few hundred, and raise --max-pairs if it limits them."
             )
-        held_out = set(sources[::_HELD_OUT])
+        held_out = set(sources[::HELD_OUT])
         return (
             self._with([pair for pair in self.pairs if tuple(pair[0]) not in held_out]),
             self._with([pair for pair in self.pairs if tuple(pair[0]) in held_out]),
@@ -169,16 +171,19 @@ class Examples:
         examples.pairs = pairs
         return examples
 
-    def _outputs(self, checkpoint: Checkpoint, prompts: List[Prompt]) -> List[Ids]:
-        module = self.load(checkpoint)
-        limit = module.decoder.positions.limit or SearchOptions.max_steps
-        options = SearchOptions(beam_size=1, max_steps=min(limit, SearchOptions.max_steps))
-        scheduler = Scheduler(module, checkpoint.tokenizer)
-        with tqdm(None, "Targets", len(prompts), leave=False, unit=" lines", disable=None) as bar:
-            found = answers(
-                questions(prompts, options), lambda asked: scheduler.run(asked, bar.update)
-            )
-        return [answer.outputs[0].tokens for answer in found]
+
+def greedy_answers(scheduler: Scheduler, prompts: List[Prompt]) -> List[Output]:
+    limit = scheduler.module.decoder.positions.limit or SearchOptions.max_steps
+    options = SearchOptions(beam_size=1, max_steps=min(limit, SearchOptions.max_steps))
+    with tqdm(None, "Answers", len(prompts), leave=False, unit=" lines", disable=None) as bar:
+        found = answers(questions(prompts, options), lambda asked: scheduler.run(asked, bar.update))
+    return [answer.outputs[0] for answer in found]
+
+
+def reader_of(checkpoint: Checkpoint, keys: Optional[Mapping[str, Any]] = None) -> T5HeadsReader:
+    """The checkpoint's own reader, under `keys`."""
+    keys = copy.deepcopy({**reader_keys_of(checkpoint), **(keys or {})})
+    return T5HeadsReader.from_params(Params(keys), model_name=checkpoint)
 
 
 def reader_keys_of(checkpoint: Checkpoint) -> Dict[str, Any]:
@@ -194,7 +199,7 @@ def progress(batches: Iterable[Item], description: str, total: int) -> Iterable[
     return tqdm(batches, description, total, leave=False, unit=" batches", disable=None)
 
 
-def _sample(items: Iterable[Item], count: int) -> List[Item]:
+def sample(items: Iterable[Item], count: int) -> List[Item]:
     """Drawn from the whole stream, which may be sorted, in memory for `count` items alone."""
     draw = random.Random(0).random
     return heapq.nsmallest(count, items, key=lambda _: draw())

@@ -140,12 +140,6 @@ class TextTokenizer:
         lost = (Counter(text) - Counter(back)).keys() - {" ", "\0", SPACE}
         return Change(back, " " * (text.count("  ") > back.count("  ")) + "".join(sorted(lost)))
 
-    def dropped_whitespace(self, text: str) -> str:
-        """Which of newline and tab this text holds and would not get back from its ids."""
-        held = [character for character in "\n\t" if character in text]
-        (again,) = self.decode(self.encode([text])) if held else [""]
-        return "".join(c for c in held if again.count(c) < text.count(c))
-
     def __len__(self) -> int:
         return len(self.spec.tokens)
 

@@ -18,7 +18,9 @@ def tokenizer(tiny_checkpoint):
 def test_weights_equal_transformers_output_attentions(make_checkpoint, family):
     folder = make_checkpoint(family)
     module, sources, targets = pretrained(folder)
-    maps = attention_maps(module.train(), TextTokenizer.load(folder), sources[2], targets[2])
+    maps = attention_maps(
+        module.train(), TextTokenizer.load(folder), sources[2], targets[2], PAIRS[2]
+    )
     assert module.training
     expected = reference_weights(attentive_reference(folder), sources[2], targets[2])
     for name, site in maps.sites.items():

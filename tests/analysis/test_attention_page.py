@@ -1,5 +1,6 @@
 import pytest
 
+from allennlp_t5heads import T5HeadsPredictor
 from allennlp_t5heads.analysis import attention_page as page_module
 from allennlp_t5heads.analysis.attention_page import attention_page
 from allennlp_t5heads.errors import InputError
@@ -150,6 +151,72 @@ def test_the_keyboard_reaches_every_token(show):
     assert page.evaluate("document.activeElement.textContent") == "setz"
     assert rows_where_lines_start(page) == [2]
     assert_lists(page, maps.cross.weights[1], 2, [0, 1, 2])
+
+
+def test_the_url_holds_a_token_reached_by_arrow_keys(show):
+    page = show(random_maps(SOURCE, TARGET))
+    for key in ["Tab"] * (len(page.texts("nav button, nav input")) + 1) + ["ArrowDown"] * 2:
+        page.press(key)
+    assert page.evaluate("location.hash").endswith("&target=2")
+    page.reload()
+    assert page.texts(HELD) == ["setz"]
+
+
+def test_the_table_returns_to_its_top_only_when_its_subject_changes(show):
+    page = show(random_maps(LONG, LONG))
+
+    def top_after(action, *target):
+        page.each("#weights", "e.scrollTop = 300")
+        action(*target)
+        return page.each("#weights", "e.scrollTop")[0]
+
+    for target in (QUERIES, 3), ("#heads button", 1), ("#layers button", 0), ("#sites button", 1):
+        assert top_after(page.click, *target) == 0
+    page.point(QUERIES, 5)
+    assert top_after(page.point, "#weights", 0) == 300
+
+
+def test_keys_in_the_bar_leave_a_long_page_where_it_is(show):
+    page = show(random_maps(LONG, LONG))
+    page.evaluate("scrollTo(0, 900), document.querySelector('nav button').focus()")
+    page.evaluate("kept = [], addEventListener('keydown', e => kept.push(e.defaultPrevented))")
+    for key in "Tab", "Tab", "ArrowDown", "PageDown":
+        page.press(key)
+    assert page.evaluate("[scrollY, kept]") == [900, [False, False, True, True]]
+
+
+def test_the_held_token_comes_into_view_after_a_change(show):
+    page = show(random_maps(LONG, LONG), "#source=90&target=2")
+    for target in ("#sites button", 0), ("#sites button", 2), ("#heads button", 1):
+        page.evaluate("scrollTo(0, 900)")
+        page.click(*target)
+        bar, token = page.boxes(f"nav, {HELD}")
+        assert bar["bottom"] <= token["top"] < token["bottom"] <= 800
+
+
+def test_the_focus_ring_stands_apart_from_a_dark_button(show):
+    page = show(random_maps(SOURCE, TARGET), site="encoder")
+    page.press("Tab")
+    ring = "(s => [s.outlineStyle, s.outlineOffset])(getComputedStyle(e))"
+    assert page.each("[aria-pressed=true]:focus", ring) == [["solid", "2px"]]
+
+
+@pytest.mark.parametrize("heads", [6, 8, 12])
+def test_every_head_fits_a_window_of_1280(show, heads):
+    page = show(random_maps(SOURCE * 9, TARGET * 9, layers=heads, heads=heads))
+    page.each("#overview", "e.open = true")
+    assert page.each("html, #weights, #overview", "e.scrollWidth - e.clientWidth") == [0, 0, 0]
+
+
+def test_the_header_has_the_typed_text_and_explains_the_unknown_token(show, tiny_checkpoint):
+    predictor = T5HeadsPredictor.load(tiny_checkpoint, prefix="Das: ")
+    source, target = "今天，天气  <b>ist</b> <extra_id_0>", "{Haus}"
+    page = show(predictor.attention(source, target))
+    assert page.each("#source, #target", "e.innerText") == ["Das: " + source, target]
+    unknown = [label for label in page.texts(f"{QUERIES}, #keys bdi") if "\ufffd" in label]
+    assert unknown == [f"\ufffd({run})" for run in ("{", "}", "今天", "天气", *"<><>")]
+    assert "here 今 天 气 < > { }" in page.each("#unknown", "e.hidden || e.innerText")[0]
+    assert show(predictor.attention("Haus", "ist")).each("#unknown", "e.hidden") == [True]
 
 
 def test_pruned_heads_keep_their_numbers_and_cannot_be_chosen(show):

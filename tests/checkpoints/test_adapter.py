@@ -34,6 +34,9 @@ def peft_folder(base, folder, grow=0, safe_serialization=True, **settings):
         if weight.requires_grad:
             weight.data = weight.data + 0.1 * torch.randn_like(weight)
     model.save_pretrained(str(folder), safe_serialization=safe_serialization)
+    if {"ensure_weight_tying", "target_modules"} <= settings.keys():
+        # On loading, peft leaves out the adapters that it tied while it trained.
+        return model.eval()
     return peft.PeftModel.from_pretrained(base_model(), str(folder)).eval()
 
 
@@ -58,6 +61,14 @@ def peft_folder(base, folder, grow=0, safe_serialization=True, **settings):
         ("t5", {"target_modules": ["q", "lm_head"]}),
         ("t5", {"target_modules": ["q", "shared", "relative_attention_bias"]}),
         ("t5", {"grow": 8}),
+        ("t5", {"trainable_token_indices": [5, 209], "grow": 8}),
+        ("t5", {"trainable_token_indices": {"embed_tokens": [0, 7], "lm_head": [5, 9]}}),
+        ("t5_v1_1", {"trainable_token_indices": [0, *range(20, 90)]}),
+        ("t5_v1_1", {"trainable_token_indices": {"shared": [0, 7]}, "ensure_weight_tying": True}),
+        ("t5", {"modules_to_save": ["lm_head"], "ensure_weight_tying": True}),
+        ("t5", {"target_modules": ["q", "embed_tokens"], "ensure_weight_tying": True}),
+        ("t5_v1_1", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("t5_v1_1", {"target_modules": ["q", "lm_head"], "ensure_weight_tying": True}),
         ("umt5", {"target_modules": ["q", "v"]}),
     ],
     ids=str,
@@ -114,6 +125,7 @@ def test_merging_needs_no_peft(tiny_checkpoint, tmp_path):
         ({"layer_replication": [[0, 1]]}, "layer_replication"),
         ({"not_invented_yet": 1}, "not_invented_yet"),
         ({"use_dora": True}, "lora_magnitude_vector is unused or missing"),
+        ({"trainable_token_indices": [3]}, "trainable_token_indices.*none is stored"),
         ({"r": 4}, "its rank is 2, not 4"),
         ({"inputs": 31}, r"SelfAttention\.q does not fit the base model"),
     ],

@@ -1,4 +1,5 @@
 import json
+import math
 import shlex
 import shutil
 
@@ -12,12 +13,19 @@ from allennlp_t5heads.checkpoints.vocabulary import add_tokens, trim
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.t5_module import T5HeadsModule
+from allennlp_t5heads.task import Task
 from allennlp_t5heads.tokenization import TextTokenizer, add_tokens_remedy
+from allennlp_t5heads.tokenization.trimming import used_ids
 from support.checkpoints import reference_model
+from support.runs import metrics_of
 from support.texts import PAIRS, SENTENCES
 
 TEXTS = [text for pair in PAIRS[:3] for text in pair]
 PREFIX = "The woman reads: "
+
+
+def trim_to(checkpoint, texts):
+    return trim(checkpoint, used_ids(checkpoint.tokenizer, texts))
 
 
 def pieces(folder, text):
@@ -38,7 +46,7 @@ def logits_by_token(folder, source, target):
 def test_transformers_gives_the_same_logits_for_kept_tokens(make_checkpoint, tmp_path, family):
     original = make_checkpoint(family)
     whole = read_checkpoint(original)
-    trimmed, _ = trim(whole, TEXTS)
+    trimmed = trim_to(whole, TEXTS)
     write_folder(trimmed, tmp_path)
     whole.tokenizer.save(shutil.copytree(original, tmp_path / "original"))
     before, after = (logits_by_token(f, *PAIRS[2]) for f in (tmp_path / "original", tmp_path))
@@ -51,7 +59,7 @@ def test_transformers_gives_the_same_logits_for_kept_tokens(make_checkpoint, tmp
 def test_sentinels_without_embeddings_are_left_out(make_checkpoint, tmp_path):
     original = shutil.copytree(make_checkpoint("mt5"), tmp_path / "original")
     (original / "tokenizer_config.json").write_text('{"extra_ids": 100}')
-    write_folder(trim(read_checkpoint(original), TEXTS)[0], tmp_path / "out")
+    write_folder(trim_to(read_checkpoint(original), TEXTS), tmp_path / "out")
     trimmed = read_checkpoint(tmp_path / "out")
     assert len(trimmed.tokenizer) == trimmed.geometry.vocab_size
     assert pieces(tmp_path / "out", TEXTS[0]) == pieces(original, TEXTS[0])
@@ -61,7 +69,7 @@ def test_ids_in_generation_settings_follow_their_tokens(tiny_checkpoint):
     whole = read_checkpoint(tiny_checkpoint)
     banned = whole.tokenizer.encode([SENTENCES[-1]])[0]
     settings = {"bad_words_ids": [banned], "forced_bos_token_id": None, "num_beams": 150}
-    trimmed, _ = trim(whole.replace(generation=settings), ["Haus"])
+    trimmed = trim_to(whole.replace(generation=settings), ["Haus"])
     (renumbered,) = trimmed.generation["bad_words_ids"]
     assert trimmed.tokenizer.pieces(renumbered) == whole.tokenizer.pieces(banned)
     assert trimmed.generation == {**settings, "bad_words_ids": [renumbered]} != settings
@@ -81,12 +89,37 @@ def test_prefix_keeps_its_tokens(run_allennlp, tiny_checkpoint, tmp_path):
     assert report["vocab_size_after"] == len(TextTokenizer.load(tmp_path / "out"))
 
 
+@pytest.mark.parametrize("name", ["pairs.tsv", "sources.txt", "odd.jsonl"])
+def test_trim_reports_its_change_on_rows_that_it_did_not_see(
+    run_allennlp, tiny_checkpoint, tmp_path, name
+):
+    """Of two rows, one is kept apart. So the figures are those of a trim to the other."""
+    rows = [pair if name == "pairs.tsv" else pair[:1] for pair in PAIRS[:2]]
+    lines = [json.dumps({"odd": row[0]}) if "odd" in name else "\t".join(row) for row in rows]
+    (tmp_path / name).write_text("\n".join(lines), encoding="utf-8")
+    command = ("trim", tiny_checkpoint, tmp_path / "out", "--data", tmp_path / name, "--json")
+    report = json.loads(run_allennlp("t5heads", *command).stdout)
+    example = report["example"]
+    unseen, seen = sorted(rows, key=lambda row: row[0] != example["source"])
+    assert pieces(tmp_path / "out", unseen[0]) == pieces(tiny_checkpoint, unseen[0])
+
+    write_folder(trim_to(read_checkpoint(tiny_checkpoint), seen), tmp_path / "trial")
+    target = (*unseen, example["before"])[1]
+    for when, folder in ("before", tiny_checkpoint), ("after", tmp_path / "trial"):
+        predictor = T5HeadsPredictor.load(folder)
+        assert predictor.generate(unseen[:1], beam_size=1) == [example[when]]
+        nll = -predictor.score(unseen[:1], [target])[0] / len(pieces(tiny_checkpoint, target))
+        assert math.log(report[f"perplexity_{when}"]) == pytest.approx(nll, rel=1e-5)
+    assert report["held_out_pairs"] == report["answers_changed"] == 1
+
+
 def test_archive_brings_its_own_prefix(run_allennlp, tiny_checkpoint, tiny_config, tmp_path):
     override = json.dumps({"dataset_reader.source_prefix": PREFIX})
     run_allennlp("train", tiny_config(tmp_path, metrics=[]), "-s", tmp_path / "run", "-o", override)
     (tmp_path / "data.txt").write_text("Haus\n")
     command = ("trim", tmp_path / "run", tmp_path / "out", "--data", tmp_path / "data.txt")
-    assert repr(PREFIX) in run_allennlp("t5heads", *command).stdout
+    run_allennlp("t5heads", *command)
+    assert read_checkpoint(tmp_path / "out").prefix == PREFIX
     assert pieces(tmp_path / "out", PREFIX + "Haus") == pieces(tiny_checkpoint, PREFIX + "Haus")
 
 
@@ -131,8 +164,10 @@ def test_new_tokens_take_spare_rows_and_old_answers_stay(make_checkpoint, family
     assert new.tokenizer.encode(SENTENCES) == old.tokenizer.encode(SENTENCES)
     before, after = (logits(checkpoint, *PAIRS[0]) for checkpoint in (old, new))
     torch.testing.assert_close(after[:, :size], before[:, :size])
-    mean = before[:, :size].mean(-1, keepdim=True)
-    torch.testing.assert_close(after[:, size : size + count], mean.expand(-1, count))
+    for name in new.weights.keys() & {"token_embeddings.weight", "lm_head.weight"}:
+        rows, usual = new.weights[name], torch.pdist(old.weights[name][:size]).median()
+        assert 0.25 * usual < torch.pdist(rows[size : size + count]).min() < 2 * usual
+        assert torch.equal(rows[size + count :], old.weights[name][size + count :])
 
 
 def logits(checkpoint, source, target):
@@ -144,11 +179,14 @@ def logits(checkpoint, source, target):
         return module(source, torch.ones_like(source).bool(), labels=target).logits[0]
 
 
-def test_source_with_a_new_character_reads_as_before(tiny_checkpoint):
+def test_new_rows_start_towards_what_spelled_them(tiny_checkpoint):
     old = read_checkpoint(tiny_checkpoint)
-    before, after = (logits(c, "Das {Haus", "ist") for c in (old, add_tokens(old, ["{"])))
-    size = len(old.tokenizer)
-    torch.testing.assert_close(after[:, :size], before[:, :size])
+    new, size = add_tokens(old, list(map(chr, range(0x4E00, 0x4F90)))), len(old.tokenizer)
+    for name, nearness in ("token_embeddings.weight", 1.0), ("lm_head.weight", 0.5):
+        rows = old.weights[name][:size]
+        expected = rows.mean(0).lerp(rows[old.tokenizer.unk_id], nearness)
+        error = (new.weights[name][size:].mean(0) - expected) / rows.std(0)
+        assert error.abs().max() < 4 / 400**0.5  # four standard errors
 
 
 @pytest.mark.classic
@@ -161,11 +199,40 @@ def test_tokens_added_with_transformers_need_only_vocab_size(tiny_checkpoint, tm
     module, tokenizer = assemble(folder, {"vocab_size": len(theirs)})
     assert module.geometry.vocab_size == len(tokenizer) == len(theirs)
     old = read_checkpoint(tiny_checkpoint).weights["lm_head.weight"]
-    expected = torch.cat([old, old.mean(0).expand(3, -1)])[: len(theirs)]
-    torch.testing.assert_close(module.lm_head.weight.data, expected)
+    rows = module.lm_head.weight.data
+    assert torch.equal(rows[: len(old)], old[: len(rows)])
+    assert torch.pdist(rows[-count:]).min() > 0.25 * torch.pdist(old).median()
 
 
-def test_model_learns_to_write_added_tokens(run_allennlp, tiny_checkpoint, tiny_config, tmp_path):
+def write_pairs(path, pairs):
+    path.write_text("".join(f"{s}\t{t}\n" for s, t in pairs.items()), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def memorise(run_allennlp, tiny_config, tmp_path_factory):
+    """Trains on a file for long enough, and gently enough, that no rounding decides the result."""
+
+    def train(model, data, **keys):
+        folder = tmp_path_factory.mktemp("memorised")
+        overrides = {
+            "train_data_path": str(data),
+            "validation_data_path": None,
+            "data_loader.batches_per_epoch": 40,
+            "trainer.num_epochs": 2,
+            "trainer.optimizer.lr": 0.01,
+            "trainer.grad_norm": 1.0,
+        }
+        keys = {"metrics": [], "module": {"dropout": 0.0}, "beam_search": {}, **keys}
+        config = tiny_config(folder, model_name=model, **keys)
+        result = run_allennlp("train", config, "-s", folder / "run", "-o", json.dumps(overrides))
+        assert result.returncode == 0, result.stderr
+        return folder / "run"
+
+    return train
+
+
+def test_model_learns_to_write_added_tokens(run_allennlp, memorise, tiny_checkpoint, tmp_path):
     pairs = {"Haus": '{"a": 1} <sep> 中', "Frau": "<hl>b<hl>\nc"}
     data, folder = tmp_path / "pairs.jsonl", tmp_path / "extended"
     data.write_text(
@@ -179,16 +246,45 @@ def test_model_learns_to_write_added_tokens(run_allennlp, tiny_checkpoint, tiny_
     assert list(report["added"]) == ["<sep>", "<hl>", "\n", "{", "}", "中"]
     assert report["already_present"] == ["a"]
 
-    overrides = {
-        "train_data_path": str(data),
-        "validation_data_path": None,
-        "trainer.num_epochs": 30,
-        "trainer.optimizer.lr": 0.02,
-    }
-    config = tiny_config(tmp_path, model_name=folder, metrics=[], module={"dropout": 0.0})
-    run_allennlp("train", config, "-s", tmp_path / "run", "-o", json.dumps(overrides))
-    predictor = T5HeadsPredictor.load(str(tmp_path / "run" / "model.tar.gz"))
+    predictor = T5HeadsPredictor.load(memorise(folder, data))
     assert predictor.generate(list(pairs), max_steps=20) == list(pairs.values())
+
+
+def test_added_tokens_learn_under_lora_as_old_ones_do(
+    run_allennlp, memorise, tiny_checkpoint, tmp_path
+):
+    pytest.importorskip("peft")
+    run_allennlp("t5heads", "add-tokens", tiny_checkpoint, tmp_path / "model", "--tokens", *"{}")
+    losses = []
+    for form in "(%s)", "{%s}":
+        pairs = {f"buy {word}": form % word for word in ("Haus", "Frau", "ist")}
+        data = write_pairs(tmp_path / f"{len(losses)}.tsv", pairs)
+        run = memorise(tmp_path / "model", data, lora={"targets": ["value", "wo"]})
+        assert T5HeadsPredictor.load(run).generate(list(pairs)) == list(pairs.values())
+        losses.append(metrics_of(run)["training_loss"])
+    assert losses[1] < 1.5 * losses[0]
+
+
+def test_targets_come_back_as_written(run_allennlp, memorise, tiny_checkpoint, tmp_path):
+    """Spaces before punctuation, a typed end token, sentinels, and full-width punctuation."""
+    pairs = {
+        "run it": "bash ./run.sh ?",
+        "cold </s>": "negative </s>",
+        "The <extra_id_0> at <extra_id_1>": "<extra_id_0> dog <extra_id_1> man",
+        "Hello": "a，b：c",
+    }
+    base = shutil.copytree(tiny_checkpoint, tmp_path / "base")
+    settings = json.loads((base / "tokenizer_config.json").read_text())
+    settings["clean_up_tokenization_spaces"] = True
+    (base / "tokenizer_config.json").write_text(json.dumps(settings))
+    data, scores = write_pairs(tmp_path / "pairs.tsv", pairs), tmp_path / "scores.json"
+    run_allennlp("t5heads", "add-tokens", base, tmp_path / "model", "--data", data)
+    run = memorise(tmp_path / "model", data, metrics=["accuracy"], beam_search={"max_steps": 20})
+    result = run_allennlp("evaluate", run / "model.tar.gz", data, "--output-file", scores)
+    assert json.loads(scores.read_text())["accuracy"] == 100
+    assert "fine-tuning" not in result.stderr
+    expected = [target.replace(" </s>", "") for target in pairs.values()]
+    assert T5HeadsPredictor.load(run).generate(list(pairs)) == expected
 
 
 @pytest.mark.parametrize(
@@ -209,15 +305,15 @@ def test_the_printed_remedy_cures(run_allennlp, tiny_checkpoint, tmp_path, monke
     assert tokenizer.decode(tokenizer.encode(["a{`\n$"])) == ["a{`\n$"]
 
 
-def test_trimming_keeps_the_texts_of_an_archives_reader(tiny_checkpoint):
+def test_trimming_keeps_the_texts_of_the_task(tiny_checkpoint):
     template, label, prefix = SENTENCES[-3:]
     reader = {
         "source_template": template + " {text}",
-        "target_labels": {"0": label},
+        "target_labels": {"0": label, "1": "b"},
         "parts": {"de": {"source_prefix": prefix}},
     }
-    whole = read_checkpoint(tiny_checkpoint).replace(config={"dataset_reader": reader})
-    trimmed, _ = trim(whole, ["a"])
+    whole = read_checkpoint(tiny_checkpoint).replace(task=Task().updated(reader))
+    trimmed = trim_to(whole, ["a"])
     for text in (template, label, prefix):
         before, after = (c.tokenizer.pieces(*c.tokenizer.encode([text])) for c in (whole, trimmed))
         assert before == after

@@ -17,7 +17,7 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-KEY_CODES = {"Tab": 9, "ArrowUp": 38, "ArrowDown": 40}
+KEY_CODES = {"Tab": 9, "PageDown": 34, "ArrowUp": 38, "ArrowDown": 40}
 SHIFT = 8
 
 

@@ -69,7 +69,7 @@ def test_unusable_data_is_refused(flan):
     with pytest.raises(InputError, match="neither a text nor a pair"):
         Examples(flan, [("a", 1)])
     with pytest.raises(InputError, match="another tokenizer"):
-        Examples(flan, PAIRS).perplexity(trim(flan, SOURCES[:1], all_scripts=False)[0])
+        Examples(flan, PAIRS).perplexity(trim(flan, set(), all_scripts=False))
 
 
 def test_a_long_pair_is_whole_and_in_a_batch_of_its_own(tiny_checkpoint):

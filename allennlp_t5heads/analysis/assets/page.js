@@ -4,8 +4,9 @@
 const byId = (id) => document.getElementById(id);
 const range = (count) => [...Array(count).keys()];
 const data = JSON.parse(byId("data").textContent);
+const nav = document.querySelector("nav");
 const SPACE = "▁"; // begins a word
-const MAP_PIXELS = data.headCount > 8 ? 36 : 52;
+const MAP_PIXELS = data.headCount > 8 ? 36 : 44;
 const FAINTEST_LINE = 0.01;
 const EIGHT_COLOURS = ["#1f6fc4", "#d9620b", "#21883a", "#cf2f3a", "#8453c2", "#0d8794",
                        "#c23d96", "#8a6d1a"];
@@ -119,8 +120,17 @@ function shade(target, { head, value }) {
 
 /** A button that changes the view. `showChoices` asks `isChosen` whether it is pressed. */
 function choice(label, isChosen, choose) {
-  const onclick = (event) => { choose(event); showChoices(); writeUrl(); };
+  const onclick = (event) => {
+    choose(event);
+    showChoices();
+    writeUrl();
+    if (getComputedStyle(nav).position === "sticky") revealHeld(); // or the bar would scroll away
+  };
   return Object.assign(element("button", "choice", label), { isChosen, onclick });
+}
+
+function revealHeld() {
+  document.querySelector("#queries [aria-pressed=true]")?.scrollIntoView({ block: "nearest" });
 }
 
 function replaceButtons(id, buttons) {
@@ -175,7 +185,13 @@ function queryButton(label, row) {
     const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
     if (!step) return;
     event.preventDefault();
-    byId("queries").children[row + step]?.focus();
+    const next = byId("queries").children[row + step];
+    if (!next) return;
+    view.held[side()] = row + step;
+    next.focus({ preventScroll: true });
+    showQuery();
+    writeUrl();
+    revealHeld();
   };
   return button;
 }
@@ -260,6 +276,9 @@ function showQuery() {
 function showTable(links) {
   const chosen = heads();
   const columns = chosen.length > 1 ? chosen : [];
+  const subject = [view.site, layerNumber(), query(), chosen].join();
+  if (subject !== view.tabled) byId("weights").scrollTop = 0;
+  view.tabled = subject;
   const cell = ({ head, value }, className, ...more) =>
     shade(element("td", className, value.toFixed(3), ...more), { head, value });
   document.querySelector("thead").replaceChildren(element("tr", "",
@@ -296,6 +315,9 @@ function showLines(links) {
 // Start
 
 for (const id of ["model", "source", "target"]) byId(id).textContent = data[id];
+byId("unknown").hidden = !data.sites.cross.keys.concat(data.sites.cross.queries)
+  .some((label) => label.startsWith("\ufffd"));
+if (data.unknown) byId("lacking").append(", here ", element("bdi", "", [...data.unknown].join(" ")));
 document.title = `Attention: ${data.source}`;
 replaceButtons("sites", Object.keys(data.sites).map((name) =>
   choice(name, () => name === view.site, () => { view.site = name; showSite(); })));
@@ -304,13 +326,18 @@ const headButtons = range(data.headCount).map((head) => coloured(
 const showsAll = () => heads().length === layer().heads.length;
 replaceButtons("heads", [choice("all", showsAll, () => { view.heads = []; }), ...headButtons]);
 byId("maps").style.cssText = `--heads: ${data.headCount}; --map: ${MAP_PIXELS}px`;
-byId("overview").open = innerWidth >= 1200;
 byId("queries").onpointerleave = () => { view.pointing = false; showQuery(); };
-const nav = document.querySelector("nav");
+nav.onkeydown = (event) => {
+  if (/^(Arrow(Up|Down)|Page|Home|End)/.test(event.key)) event.preventDefault();
+};
+// The table and the overview each take a column for every head.
+const hasRoom = () => 0.73 * innerWidth >= Math.max(850, 250 + data.headCount * (MAP_PIXELS + 58));
+const arrange = () => document.querySelector("main").classList.toggle("stacked", !hasRoom());
+byId("overview").open = !arrange();
+addEventListener("resize", arrange);
 new ResizeObserver(() => {
   document.documentElement.style.setProperty("--nav", `${nav.offsetHeight}px`);
 }).observe(nav);
-addEventListener("hashchange", readUrl);
+addEventListener("hashchange", () => { readUrl(); revealHeld(); });
 readUrl();
-requestAnimationFrame(() =>
-  document.querySelector("#queries [aria-pressed=true]")?.scrollIntoView({ block: "nearest" }));
+requestAnimationFrame(revealHeld);
