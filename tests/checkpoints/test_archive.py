@@ -114,7 +114,7 @@ def test_a_run_folder_of_format_1_opens_averages_and_recovers(run_allennlp, tmp_
     run_allennlp("t5heads", "average", run, tmp_path / "mean.tar.gz", "--last", 1)
     for name in (run, tmp_path / "mean.tar.gz"):
         predictor = T5HeadsPredictor.load(name)
-        assert predictor.reader.source_prefix == "de: "
+        assert predictor.reader.task.source_prefix == "de: "
         assert predictor.score(*pairs) == pytest.approx(expected["run_scores"], abs=1e-4)
     config = json.loads((run / "config.json").read_text())
     config["trainer"]["num_epochs"] = 3
