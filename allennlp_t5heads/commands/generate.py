@@ -88,8 +88,8 @@ def run(args: argparse.Namespace) -> None:
         pairs = _pairs(args, reader, lines)
         found = answering.answers(predictor, pairs, settings, count, unused, is_typed)
         if lines is not None:
-            cells = list(map(answering.as_cell, found))
-            write_records(output, (({"source": line}, cell) for line, cell in zip(lines, cells)))
+            cells = zip(map(answering.as_cell, found), lines)
+            write_records(output, (({"source": line}, cell) for cell, line in cells))
         elif writes_table:
             answering.write_answered(output, args.input, reader, found, args.part)
         else:

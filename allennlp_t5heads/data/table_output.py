@@ -92,7 +92,7 @@ def write_records(output: Optional[PathLike], answered: Answered, kind: str = ""
             array = "[\n" + ",\n".join(lines) + "\n]\n"
             file.writelines([array] if kind == ".json" else (line + "\n" for line in lines))
     else:
-        rows = [names, *([record.get(name) for name in names] for record in records)]
+        rows: List[list] = [names, *(list(map(record.get, names)) for record in records)]
         if kind == ".xlsx":
             return workbooks.write_workbook(output, rows, _as_text)
         delimiter = "," if kind == ".csv" else "\t"

@@ -158,7 +158,8 @@ class Table:
     def _has_quoting(self, encoding: str) -> bool:
         """Whether a CSV writer added a TSV file's quotes. In most such files they are text."""
         example, has_doubled, has_bare, all_quoted = None, False, False, True
-        lengths, line_lengths = set(), set()
+        lengths: Set[int] = set()
+        line_lengths: Set[int] = set()
         try:
             for row in self._split_quoted(stored_lines(self.path, encoding)):
                 text = bare(row.stored)

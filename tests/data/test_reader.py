@@ -1,6 +1,7 @@
 import json
 import logging
 import pickle
+import shlex
 import tracemalloc
 from collections import deque
 
@@ -95,6 +96,23 @@ def test_the_summary_counts_dropped_newlines_and_tabs(
     rows = [{"source": f"a\n{n}", "target": t} for n, t in enumerate(["b\nc", "b c\n", "b\tc"])]
     (summary,) = make_reader(make_checkpoint(family)).summarize(write(json.dumps(rows), "a.json"))
     assert ("2 target(s) that the tokenizer" in str(summary)) == bool(summary.problems) == lost
+
+
+@pytest.mark.parametrize(
+    "targets", [["a，b", {"c": "d"}], ["a，b", "".join(map(chr, range(19968, 20000)))]]
+)
+def test_the_printed_command_cures_the_targets_that_change(
+    make_reader, run_allennlp, write, tmp_path, monkeypatch, targets
+):
+    rows = [{"source": "a", "wanted": target} for target in ["the house", *targets]]
+    path = write(json.dumps(rows), "a.json")
+    (summary,) = make_reader(target_field="wanted").summarize(path)
+    assert "2 target(s) that the tokenizer changes" in str(summary)
+    monkeypatch.chdir(tmp_path)
+    command = shlex.split(str(summary).split("`")[1])
+    assert run_allennlp(*command[1:]).returncode == 0
+    (summary,) = make_reader(tmp_path / "extended", target_field="wanted").summarize(path)
+    assert not summary.problems
 
 
 def test_only_the_start_of_a_huge_text_is_tokenized(make_reader, monkeypatch):
