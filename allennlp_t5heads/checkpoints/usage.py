@@ -93,6 +93,8 @@ def write_usage(
         notes.append(f"Its own search also uses {lost}, which this example leaves out.")
     if any(part.template and part.source_max_tokens for part in map(task.part, _parts(task))):
         notes.append("In training, a source that was too long lost the end of its longest field.")
+    if _options(checkpoint).get("num_beams", 1) > 1 and not task.target_labels:
+        notes.append("With several beams, transformers finds another text for some sources.")
     if adapter:
         notes.append("If the base model is an AllenNLP archive, load its export in its place.")
     card = _CARD.format(
