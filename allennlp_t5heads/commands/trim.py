@@ -5,7 +5,7 @@ The texts tokenize as before, and single characters are kept so that new words c
 
 import argparse
 
-from allennlp_t5heads.commands import options, surgery_options, vocabulary_options
+from allennlp_t5heads.commands import options, vocabulary_options
 from allennlp_t5heads.surgery.trimming import MAX_UNSEEN, Trial, trim_and_try
 
 _MEGABYTES_PER_PARAMETER = 4e-6
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    whole, texts = surgery_options.read_model(args), vocabulary_options.all_texts(args)
+    whole, texts = options.read_model(args), vocabulary_options.all_texts(args)
     settings = args.encoding, args.characters == "all", args.max_pairs, args.cuda_device
     trimmed, used, trial = trim_and_try(whole, texts, args.data, *settings)
     before, after = whole.num_parameters, trimmed.num_parameters
