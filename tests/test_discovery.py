@@ -55,7 +55,7 @@ def test_the_hook_reaches_the_spawned_processes_of_a_distributed_run(tiny_config
 
 def test_a_flag_and_a_plugins_file_and_utf8_in_any_locale(tiny_archive, tmp_path):
     """With the hook off wherever AllenNLP can start without it."""
-    (tmp_path / "in.jsonl").write_text('{"source": "Grüße"}\n', encoding="utf-8")
+    (tmp_path / "in.jsonl").write_text('{"source": "Hello", "id": "Grüße"}\n', encoding="utf-8")
     (tmp_path / "listed.py").write_text("print('listed')")
     (tmp_path / "included.py").write_text("print('included')")
     (tmp_path / ".allennlp_plugins").write_text("allennlp_t5heads\nlisted\n")

@@ -108,7 +108,6 @@ def written_by_hand(base, folder, inputs=32, **settings):
     return folder
 
 
-@pytest.mark.classic
 def test_merging_needs_no_peft(tiny_checkpoint, tmp_path):
     name = "encoder.blocks.0.layer.0.self_attention.query.weight"
     merged = read_checkpoint(written_by_hand(tiny_checkpoint, tmp_path)).weights[name]

@@ -41,7 +41,6 @@ def logits_by_token(folder, source, target):
     return {token: logits[:, index] for token, index in tokenizer.get_vocab().items()}
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("family", ["t5", "t5_v1_1", "mt5", "umt5", "madlad"])
 def test_transformers_gives_the_same_logits_for_kept_tokens(make_checkpoint, tmp_path, family):
     original = make_checkpoint(family)
@@ -151,7 +150,6 @@ def test_pruned_model_stays_pruned_in_an_archive(
     assert len(result.generate(TEXTS, max_steps=3)) == len(TEXTS)
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("family", ["t5", "t5_v1_1", "mt5", "byt5"])
 @pytest.mark.parametrize("count", [2, 7])
 def test_new_tokens_take_spare_rows_and_old_answers_stay(make_checkpoint, family, count):
@@ -189,7 +187,6 @@ def test_new_rows_start_towards_what_spelled_them(tiny_checkpoint):
         assert error.abs().max() < 4 / 400**0.5  # four standard errors
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("count", [2, 7])  # the model has four spare rows
 def test_tokens_added_with_transformers_need_only_vocab_size(tiny_checkpoint, tmp_path, count):
     folder = shutil.copytree(tiny_checkpoint, tmp_path / "copy")

@@ -272,7 +272,6 @@ def test_json_paths(write):
         read(path, source_field="t")
 
 
-@pytest.mark.classic
 @pytest.mark.parametrize("indent", [None, 1])
 def test_an_array_streams(write, indent):
     draw = random.Random(0)
@@ -322,7 +321,6 @@ def test_squad_is_read_as_one_record_a_question(write, indent):
         read(path)
 
 
-@pytest.mark.classic
 def test_parquet_as_the_hub_writes_it(tmp_path):
     answers = {"text": ["b", "c"], "answer_start": [0, 1]}
     rows = [{"q": "a", "answers": answers, "label": 1, "day": datetime.date(2020, 1, 2)}] * 300
@@ -334,7 +332,6 @@ def test_parquet_as_the_hub_writes_it(tmp_path):
     assert "b" in read_texts(path)
 
 
-@pytest.mark.classic
 def test_parquet_numbers_keep_their_digits_and_a_map_is_an_object(tmp_path):
     scores = pyarrow.array([3.8, 5, float("nan"), None], "float32")
     maps = pyarrow.array([[("en", "a")]] * 4, pyarrow.map_(pyarrow.string(), pyarrow.string()))

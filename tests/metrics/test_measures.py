@@ -34,7 +34,6 @@ def score(names, predictions=PREDICTIONS, references=REFERENCES, **settings):
     return scored(Scorer(names, **settings), examples)
 
 
-@pytest.mark.classic
 def test_bleu_and_chrf_are_sacrebleus_with_varying_references():
     streams = [[texts[0] for texts in REFERENCES], [REFERENCES[0][1], None, None]]
     scorer = Scorer(["bleu", "chrf"])
