@@ -99,6 +99,7 @@ INLINE void integer_tile(const int rows, const int format, const Matrix *matrix,
     const char *weights = (const char *)matrix->weights + first * size * (format == INT8 ? 1 : 2);
     const float *inputs = row_of(input->rounded, row);
     Ints sums[TILE_ROWS][PANEL_VECTORS] = {0};
+#pragma GCC unroll 2
     for (int64_t k = 0; k < size / lane_inputs(format); k++) {
         Ints w[PANEL_VECTORS];
         UNROLLED(int j = 0; j < PANEL_VECTORS; j++) {
@@ -108,9 +109,7 @@ INLINE void integer_tile(const int rows, const int format, const Matrix *matrix,
             weights += vector_bytes;
         }
         UNROLLED(int i = 0; i < rows; i++) {
-            int32_t lane;
-            memcpy(&lane, inputs + i * stride + k, sizeof lane);
-            const Ints x = lane + (Ints){0};
+            const Ints x = load_repeated(inputs + i * stride + k);
             UNROLLED(int j = 0; j < PANEL_VECTORS; j++) {
                 sums[i][j] = lane_inputs(format) == 4 ? add_byte_products(sums[i][j], w[j], x)
                                                       : add_word_products(sums[i][j], w[j], x);

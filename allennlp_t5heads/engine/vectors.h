@@ -165,6 +165,17 @@ INLINE Ints add_byte_products(Ints sum, Ints weights, Ints inputs) {
 #endif
 }
 
+/* The same four bytes in every lane. */
+INLINE Ints load_repeated(const float *from) {
+#if defined(KERNELS_avx2)
+    return (Ints)_mm256_broadcast_ss(from); /* Unlike the one for integers, it is a pure load. */
+#else
+    int32_t lane;
+    memcpy(&lane, from, sizeof lane);
+    return lane + (Ints){0};
+#endif
+}
+
 /* Two bytes for each lane, as 16-bit integers. */
 INLINE Ints load_widened(const void *from) {
     WordBytes bytes;
