@@ -64,6 +64,7 @@ def open_model(
     overrides: Union[str, Dict[str, Any]] = "",
     weights_file: Optional[str] = None,
     any_model: bool = False,
+    may_train: bool = False,
 ) -> Archive:
     """AllenNLP's `load_archive` for every kind of name, which treats the stored config as data."""
     given = overrides if isinstance(overrides, dict) else parse_overrides(overrides, {})
@@ -95,6 +96,8 @@ def open_model(
             Meta(location.read_json(META_NAME).get("version")) if location.has(META_NAME) else None
         )
     model = model.cuda(cuda_device) if cuda_device >= 0 else model
+    if not may_train and hasattr(model, "narrow"):
+        model.narrow()
     return Archive(model, params, *readers, meta)
 
 

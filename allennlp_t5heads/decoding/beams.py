@@ -1,4 +1,4 @@
-"""Beam search. Greedy search is a beam of one."""
+"""Beam search."""
 
 from operator import itemgetter
 from typing import Any, Iterable, List, Tuple

@@ -69,6 +69,7 @@ class Job:
             self.limit = min(self.limit, len(request.source) + self.options.extra_steps)
         self.rules = Rules(self.options, geometry, tokenizer, self.limit)
         self.columns = Columns()
+        self.spare_rows = 0  # that its next step can have at little cost
         self.written: Sequence[int] = ()  # so far, by a search with a single hypothesis
         self.outputs: List[Output] = []  # best first
         self.error: Optional[Exception] = None
@@ -79,16 +80,13 @@ class Job:
     def rows(self, live: Sequence[Hypothesis], best: int, whole: bool) -> List[Row]:
         """The next row of each hypothesis. The columns of all others are free again."""
         self.columns.reserve(len(live), (each.path for each in live))
-        return [
-            Row(
-                each.tokens[-1] if each.tokens else self.start,
-                self.columns.extend(each.path),
-                _EXACT_LEADERS if whole else best,
-                self.rules.allowed(each.tokens),
-                whole=whole,
-            )
-            for each in live
-        ]
+        return [self.row(each.tokens, each.path, best, whole) for each in live]
+
+    def row(self, tokens: Sequence[int], past: Path, best: int, whole: bool = False) -> Row:
+        """The row of the last of `tokens`, in a reserved column."""
+        token, path = tokens[-1] if tokens else self.start, self.columns.extend(past)
+        best = _EXACT_LEADERS if whole else best
+        return Row(token, path, best, self.rules.allowed(tokens), whole=whole)
 
     def penalised(self, hypothesis: Hypothesis, offer: Offer) -> numpy.ndarray:
         """A whole row's log-probabilities [vocabulary], after the repetition penalty."""

@@ -32,6 +32,7 @@ class ModuleRunner:
     """A source's rows are the queries of one attention, so they share its keys and values."""
 
     kernels = "torch"
+    cheap_rows = 1  # Other rows would change how each is rounded, and a hook would see them.
 
     def __init__(self, module: EncoderDecoder, precision: str, vocabulary: int) -> None:
         self.module, self.precision, self.vocabulary = module, precision, vocabulary

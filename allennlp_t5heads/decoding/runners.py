@@ -1,14 +1,20 @@
 """Chooses what runs a model: the engine wherever it can, and otherwise the modules."""
 
 import logging
+from contextlib import suppress
 from functools import lru_cache
+from typing import Optional
 from weakref import WeakKeyDictionary
 
+from torch import nn
+
 from allennlp_t5heads.decoding.module_runner import ModuleRunner
-from allennlp_t5heads.engine.library import chosen_library
+from allennlp_t5heads.engine.library import Library, chosen_library
 from allennlp_t5heads.engine.native import Engine
 from allennlp_t5heads.engine.rows import Runner
-from allennlp_t5heads.engine.weights import Copies, UnsupportedError, Weights
+from allennlp_t5heads.engine.weights import Copies, UnsupportedError, Weights, narrowed
+from allennlp_t5heads.layers.integers import IntegerLinear
+from allennlp_t5heads.layers.linear import Linear, is_plain
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 logger = logging.getLogger(__name__)
@@ -18,16 +24,33 @@ _copies: "WeakKeyDictionary[EncoderDecoder, Copies]" = WeakKeyDictionary()
 
 def runner_for(module: EncoderDecoder, precision: str, vocabulary: int) -> Runner:
     """A runner for the module as it is now, which offers only the first `vocabulary` ids."""
-    library = chosen_library() if module.device.type == "cpu" else None
-    if library is not None:
-        try:
+    library = _library_for(module)
+    with suppress(UnsupportedError):
+        if library is not None:
             copies = _copies.setdefault(module, Copies())
             return Engine(module, Weights(module, precision, vocabulary, library, copies))
-        except UnsupportedError:
-            pass
-    if precision == "int8":
+    if precision == "int8" and not any(
+        isinstance(part, IntegerLinear) for part in module.modules()
+    ):
         _warn_of_float32()
     return ModuleRunner(module, precision, vocabulary)
+
+
+def _library_for(module: EncoderDecoder) -> Optional[Library]:
+    return chosen_library() if module.device.type == "cpu" else None
+
+
+def narrow(module: EncoderDecoder, precision: str) -> None:
+    """Let a module that will only predict hold its blocks' weights in `precision` alone."""
+    library, geometry = _library_for(module), module.geometry
+    kinds = {geometry.encoder_attention["type"], geometry.decoder_attention["type"]}
+    if precision == "float32" or kinds != {"dot_product"} or (precision == "int8" and not library):
+        return
+    for block in (*module.encoder.blocks, *module.decoder.blocks):
+        for parent in [part for part in block.modules() if not isinstance(part, nn.Linear)]:
+            for name, layer in parent.named_children():
+                if is_plain(layer, Linear):
+                    setattr(parent, name, narrowed(layer, precision, library))
 
 
 def forget(module: EncoderDecoder) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Callable, Deque, Dict, Iterator, List, Optional, Sequenc
 from allennlp_t5heads.decoding.allennlp_parts import own_search, search_with_parts
 from allennlp_t5heads.decoding.beams import beam_search
 from allennlp_t5heads.decoding.choices import choices_for, choosing, scoring
+from allennlp_t5heads.decoding.greedy import greedy_search
 from allennlp_t5heads.decoding.jobs import Job, Output, Request, Search
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.runners import runner_for
@@ -84,6 +85,7 @@ class Scheduler:
             rows = [progress.rows for progress in running]
             offers, start = self.runner.step([progress.cache for progress in running], rows), 0
             for job, own in zip(jobs, rows):
+                job.spare_rows = self.runner.cheap_rows // len(jobs) - 1
                 self._advance(job, offers[start : start + len(own)])
                 start += len(own)
         finished, self._finished = self._finished, []
@@ -151,7 +153,10 @@ class Scheduler:
             return _Progress(own_search(job, run))
         if generators:
             return _Progress(sampling(job, generators), min(options.n_best, options.batch_size))
-        search = search_with_parts if options.constraints or options.sampler else beam_search
+        is_greedy = options.beam_size == 1 and options.repetition_penalty == 1
+        search = greedy_search if is_greedy else beam_search
+        if options.constraints or options.sampler:
+            search = search_with_parts
         return _Progress(search(job), max(1, options.beam_size // _BEAMS_A_SLOT))
 
     def _admit(self) -> None:

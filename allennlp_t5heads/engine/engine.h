@@ -20,11 +20,12 @@ enum {
     WORD_NORM = 46000, /* of a row rounded to 16 bits, so that a product of two fits in 32 */
 };
 
-enum { FLOAT32, BFLOAT16, INT8, INT16 };
+/* A matrix's format. Rows are rounded to bytes for BYTES, and to 16 bits for the last two. */
+enum { FLOAT32, BFLOAT16, BYTES, WIDENED_BYTES, WORDS };
 enum { RELU, GELU, GELU_TANH, SILU };
 
 typedef struct {
-    /* Floats are [outputs][inputs]. Integers are in panels, as t5_pack leaves them. */
+    /* Floats are [outputs][inputs]. Integers are in panels, as layers/integers.py lays them out. */
     void *weights;
     float *scales;     /* [outputs], of integers */
     const float *bias; /* [outputs], or NULL */
@@ -65,8 +66,8 @@ typedef struct {
 } Stack;
 
 typedef struct {
-    Matrix screen;      /* in integers, to find the tokens that matter */
-    const float *exact; /* [outputs][inputs], to score those again */
+    Matrix screen;      /* to find the tokens that matter */
+    const float *exact; /* [outputs][inputs], to score those again, or NULL */
     double scale;       /* of the decoder's output */
     double coarsest;    /* the largest of the screen's scales */
     int64_t offered;    /* ids from here on are never among the best */

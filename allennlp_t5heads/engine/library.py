@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, List, Optional
 
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.integers import Panels
 
 logger = logging.getLogger(__name__)
 
 KERNELS = ("avx512", "avx2", "neon", "portable")  # the quickest first
 VARIABLE = "ALLENNLP_T5HEADS_KERNELS"
-FLOAT32, BFLOAT16, INT8, INT16 = range(4)
+FLOAT32, BFLOAT16, BYTES, WIDENED_BYTES, WORDS = range(5)
 ROOMS = 7
 
 
@@ -59,8 +60,14 @@ class Library:
 
     def __init__(self, kernels: str, path: Path) -> None:
         self.kernels, self.calls = kernels, ctypes.CDLL(str(path))
-        sizes = (c_int64 * 6).in_dll(self.calls, "t5_sizes")
-        self.rotation, self.page, self.stretch, self.keys, self.logit_block, self.panel = sizes
+        sizes = list((c_int64 * 7).in_dll(self.calls, "t5_sizes"))
+        self.page, self.stretch, self.keys, self.logit_block, panel = sizes[:5]
+        self.byte_bits = sizes[5]  # of the weights that BYTES may have
+        pairs = Panels(panel, 2)
+        self.panels = {BYTES: Panels(panel, 4, sizes[6]), WIDENED_BYTES: pairs, WORDS: pairs}
+
+    def format_for(self, bits: int) -> int:
+        return WORDS if bits > 8 else BYTES if bits <= self.byte_bits else WIDENED_BYTES
 
 
 @lru_cache(maxsize=None)

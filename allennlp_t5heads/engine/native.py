@@ -10,13 +10,22 @@ import torch
 
 from allennlp_t5heads.engine import library as c
 from allennlp_t5heads.engine.rows import Offer, Row
-from allennlp_t5heads.engine.weights import Weights, aligned, padded
+from allennlp_t5heads.engine.weights import Weights
+from allennlp_t5heads.layers.integers import ROTATION, padded
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 _CALL_ROWS = 288  # Between calls, Ctrl-C works.
 _GROUP_ROWS = 48  # of the encoder's queries in one task
 _CALL_LOGITS = 1 << 23
+_LINE = 64  # bytes
 _STRETCH_ROWS = 512  # A longer source is encoded a call at a time, between other sources' steps.
+
+
+def aligned(count: int, dtype: Any, allocate: Any = numpy.empty) -> numpy.ndarray:
+    """An array that starts on a cache line."""
+    size = count * numpy.dtype(dtype).itemsize
+    memory = allocate(size + _LINE, numpy.uint8)
+    return memory[-memory.ctypes.data % _LINE :][:size].view(dtype)
 
 
 class SourceCache:
@@ -35,8 +44,9 @@ class Engine:
         self.kernels, self._calls = weights.library.kernels, weights.library.calls
         self._weights, self._library = weights, weights.library
         self._positions = module.encoder.positions, module.decoder.positions
+        self.cheap_rows = 6 if weights.precision == "int8" else 12
         self._free_pages: List[numpy.ndarray] = []
-        stride = padded(weights.widest, self._library.rotation) + 16
+        stride = padded(weights.widest, ROTATION) + 16
         self._rooms = [aligned(_CALL_ROWS * stride, "f4") for _ in range(c.ROOMS)]
         self._row_scales = aligned(2 * _CALL_ROWS, "f4")
         self._work = c.Work(row_scales=self._row_scales.ctypes.data)

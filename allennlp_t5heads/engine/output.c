@@ -59,6 +59,8 @@ static void screen_block(const void *job, int64_t block) {
 }
 
 static float make_exact(const Scores *scores, int64_t token) {
+    if (!scores->layer->exact)
+        return scores->logits[token];
     const int64_t size = scores->layer->screen.inputs;
     const float *weights = scores->layer->exact + token * size;
     Floats sums = {0};
@@ -143,7 +145,7 @@ static void answer_row(const void *job, int64_t row) {
     if (ask->best) {
         const int64_t count = ask->best + s->layer->spare;
         find_best(&scores, ask->allowed, -INFINITY, 0, count, tokens, values);
-        const float margin = s->layer->screen.format == INT16 ? 2 * error_bound(s, row) : 0;
+        const float margin = s->layer->screen.format == WORDS ? 2 * error_bound(s, row) : 0;
         find_best(&scores, ask->allowed, values[count - 1] - margin, 1, ask->best, tokens, values);
     }
     for (int64_t i = 0; i < ask->given; i++)

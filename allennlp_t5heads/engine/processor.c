@@ -23,4 +23,4 @@ EXPORT int t5_can_run(const char *kernels) {
     return !strcmp(kernels, "portable");
 }
 
-EXPORT const int64_t t5_sizes[] = {ROTATION, PAGE, STRETCH, KEYS, LOGIT_BLOCK, PANEL};
+EXPORT const int64_t t5_sizes[] = {PAGE, STRETCH, KEYS, LOGIT_BLOCK, PANEL, BYTE_BITS, BYTE_OFFSET};

@@ -88,15 +88,15 @@ INLINE void multiply_floats(const int narrow, const Matrix *matrix, Rows input, 
 
 /* How many inputs share a lane. */
 INLINE int lane_inputs(int64_t format) {
-    return format == INT8 && BYTE_DOT ? 4 : 2;
+    return format == BYTES ? 4 : 2;
 }
 
 /* `rows` by one panel, whose weights are [inputs / lane_inputs][PANEL][lane_inputs]. */
 INLINE void integer_tile(const int rows, const int format, const Matrix *matrix, const Input *input,
                          int64_t row, int64_t first, Rows result, int add, int64_t ahead) {
     const int64_t size = padded(matrix->inputs, ROTATION), stride = input->rounded.stride;
-    const int widens = format == INT8 && !BYTE_DOT, vector_bytes = (widens ? 2 : 4) * LANES;
-    const char *weights = (const char *)matrix->weights + first * size * (format == INT8 ? 1 : 2);
+    const int widens = format == WIDENED_BYTES, vector_bytes = (widens ? 2 : 4) * LANES;
+    const char *weights = (const char *)matrix->weights + first * size * (format == WORDS ? 2 : 1);
     const float *inputs = row_of(input->rounded, row);
     Ints sums[TILE_ROWS][PANEL_VECTORS] = {0};
 #pragma GCC unroll 2
@@ -111,8 +111,8 @@ INLINE void integer_tile(const int rows, const int format, const Matrix *matrix,
         UNROLLED(int i = 0; i < rows; i++) {
             const Ints x = load_repeated(inputs + i * stride + k);
             UNROLLED(int j = 0; j < PANEL_VECTORS; j++) {
-                sums[i][j] = lane_inputs(format) == 4 ? add_byte_products(sums[i][j], w[j], x)
-                                                      : add_word_products(sums[i][j], w[j], x);
+                sums[i][j] = format == BYTES ? add_byte_products(sums[i][j], w[j], x)
+                                             : add_word_products(sums[i][j], w[j], x);
 #if defined(KERNELS_avx2)
                 __asm__ volatile("" : "+x"(sums[i][j])); /* gcc would spill sums for products */
 #endif
@@ -121,7 +121,7 @@ INLINE void integer_tile(const int rows, const int format, const Matrix *matrix,
     }
     UNROLLED(int i = 0; i < rows; i++) {
         const float *about = input->scales + 2 * (row + i);
-        const int32_t offset = lane_inputs(format) == 4 ? BYTE_OFFSET * (int32_t)about[1] : 0;
+        const int32_t offset = format == BYTES ? BYTE_OFFSET * (int32_t)about[1] : 0;
         UNROLLED(int j = 0; j < PANEL_VECTORS; j++) {
             const int64_t output = first + j * LANES, count = matrix->outputs - output;
             float *to = row_of(result, row + i) + smaller(output, matrix->outputs);
@@ -135,7 +135,7 @@ INLINE void integer_tile(const int rows, const int format, const Matrix *matrix,
 INLINE void multiply_integers(const int format, const Matrix *matrix, const Input *input,
                               int64_t top, int64_t bottom, int64_t first, int64_t last, Rows result,
                               int add) {
-    const int64_t panel = PANEL * padded(matrix->inputs, ROTATION) * (format == INT8 ? 1 : 2);
+    const int64_t panel = PANEL * padded(matrix->inputs, ROTATION) * (format == WORDS ? 2 : 1);
     for (int64_t output = first; output < last; output += PANEL)
         for (int64_t row = top; row < bottom; row += TILE_ROWS) {
             /* The last pass over a panel fetches the next, and the only one just ahead of itself.
@@ -153,18 +153,18 @@ void multiply(const Matrix *matrix, const Input *input, int64_t top, int64_t bot
         multiply_floats(0, matrix, input->floats, top, bottom, first, last, result, add);
     else if (matrix->format == BFLOAT16)
         multiply_floats(1, matrix, input->floats, top, bottom, first, last, result, add);
-    else if (matrix->format == INT8)
-        multiply_integers(INT8, matrix, input, top, bottom, first, last, result, add);
-    else
-        multiply_integers(INT16, matrix, input, top, bottom, first, last, result, add);
+    else if (matrix->format == WORDS)
+        multiply_integers(WORDS, matrix, input, top, bottom, first, last, result, add);
+    else if (BYTE_BITS && matrix->format == BYTES)
+        multiply_integers(BYTES, matrix, input, top, bottom, first, last, result, add);
+    else if (BYTE_BITS < 8)
+        multiply_integers(WIDENED_BYTES, matrix, input, top, bottom, first, last, result, add);
     for (int64_t row = top; matrix->bias && row < bottom; row++)
         for (int64_t output = first; output < last; output++)
             row_of(result, row)[output] += matrix->bias[output];
 }
 
-/* A few of T5's numbers are hundreds of times the rest, which would round to zero beside them.
- * Hadamard's matrix spreads each over a block. Done to inputs and weights alike, it only makes
- * their product ROTATION times as large. */
+/* Hadamard's rotation, which layers/integers.py has applied to the weights. */
 static void rotate(float *block) {
     enum { VECTORS = ROTATION / LANES };
     Floats vectors[VECTORS] = {0};
@@ -191,7 +191,7 @@ static float to_units(const Matrix *matrix, const float *values, int as_bytes, f
     const int64_t size = padded(matrix->inputs, ROTATION);
     memcpy(room, values, (size_t)matrix->inputs * sizeof *room);
     memset(room + matrix->inputs, 0, (size_t)(size - matrix->inputs) * sizeof *room);
-    for (int64_t k = 0; matrix->format == INT8 && k < size; k += ROTATION)
+    for (int64_t k = 0; matrix->format != WORDS && k < size; k += ROTATION)
         rotate(room + k);
     Floats peaks = repeated(1e-30f), squares = {0};
     for (int64_t k = 0; k < size; k += LANES)
@@ -221,7 +221,7 @@ INLINE int32_t integer_at(const float *room, int64_t k) {
 /* Each row has its own scale: a shared one would make a sentence depend on its batch. */
 void round_row(const Matrix *matrix, const Input *input, int64_t row, float *room) {
     const int64_t size = padded(matrix->inputs, ROTATION);
-    const int as_bytes = lane_inputs(matrix->format) == 4;
+    const int as_bytes = matrix->format == BYTES;
     void *rounded = row_of(input->rounded, row);
     int32_t sum = 0;
     input->scales[2 * row] = to_units(matrix, row_of(input->floats, row), as_bytes, room);
@@ -230,41 +230,4 @@ void round_row(const Matrix *matrix, const Input *input, int64_t row, float *roo
     for (int64_t k = 0; !as_bytes && k < size; k++)
         ((int16_t *)rounded)[k] = (int16_t)integer_at(room, k);
     input->scales[2 * row + 1] = (float)sum;
-}
-
-typedef struct {
-    const Matrix *matrix;
-    const float *weights;
-    float *room;
-    int64_t slices;
-} Packing;
-
-static void pack_slice(const void *job, int64_t slice) {
-    const Packing *packing = job;
-    const Matrix *matrix = packing->matrix;
-    const int64_t size = padded(matrix->inputs, ROTATION), panels = parts(matrix->outputs, PANEL);
-    const int64_t last = smaller(panels * (slice + 1) / packing->slices * PANEL, matrix->outputs);
-    const int is_int8 = matrix->format == INT8, together = lane_inputs(matrix->format);
-    float *room = packing->room + slice * size;
-    for (int64_t output = panels * slice / packing->slices * PANEL; output < last; output++) {
-        const float unit =
-            to_units(matrix, packing->weights + output * matrix->inputs, is_int8, room);
-        matrix->scales[output] = is_int8 ? unit / ROTATION : unit;
-        int64_t place = output / PANEL * PANEL * size + output % PANEL * together;
-        for (int64_t k = 0; k < size; k += together, place += PANEL * together)
-            for (int n = 0; n < together; n++) {
-                const int32_t value = integer_at(room, k + n);
-                if (is_int8)
-                    ((uint8_t *)matrix->weights)[place + n] = (uint8_t)(value + BYTE_OFFSET);
-                else
-                    ((int16_t *)matrix->weights)[place + n] = (int16_t)value;
-            }
-    }
-}
-
-/* Fills `matrix` from `weights` [outputs][inputs]. `room` has a padded row for each thread. */
-EXPORT void t5_pack(const Matrix *matrix, const float *weights, float *room, int64_t threads) {
-    begin_call(threads);
-    for_each(threads, threads, pack_slice, &(Packing){matrix, weights, room, threads});
-    end_call(threads);
 }

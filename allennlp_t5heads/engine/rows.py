@@ -35,6 +35,7 @@ class Runner(Protocol):
     """A model with the caches of some sources. Only one thread may use it at a time."""
 
     kernels: str
+    cheap_rows: int  # a step with up to so many costs about as much as a step with one
 
     def encode(self, sources: Sequence[Sequence[int]]) -> Iterator[Optional[List[Any]]]:
         """Yield None after each stretch of a long job, and last a cache for each source."""

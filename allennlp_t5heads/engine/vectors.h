@@ -9,23 +9,22 @@
 #define UNROLLED _Pragma("GCC unroll 8") for
 
 /* A tile's sums stay in registers. With floats it is FLOAT_ROWS by four outputs, and with integers
- * TILE_ROWS by PANEL_VECTORS vectors. BYTE_DOT says that one instruction sums four byte products.
- */
+ * TILE_ROWS by PANEL_VECTORS vectors. add_byte_products takes weights of up to BYTE_BITS. */
 #if defined(KERNELS_avx512)
 #include <immintrin.h>
 #define QUADS 4
-enum { FLOAT_ROWS = 6, TILE_ROWS = 6, PANEL_VECTORS = 4, BYTE_DOT = 1, BYTE_OFFSET = 128 };
+enum { FLOAT_ROWS = 6, TILE_ROWS = 6, PANEL_VECTORS = 4, BYTE_BITS = 8, BYTE_OFFSET = 128 };
 #elif defined(KERNELS_avx2)
 #include <immintrin.h>
 #define QUADS 2
-enum { FLOAT_ROWS = 3, TILE_ROWS = 6, PANEL_VECTORS = 2, BYTE_DOT = 0, BYTE_OFFSET = 0 };
+enum { FLOAT_ROWS = 3, TILE_ROWS = 6, PANEL_VECTORS = 2, BYTE_BITS = 7, BYTE_OFFSET = 64 };
 #elif defined(KERNELS_neon)
 #include <arm_neon.h>
 #define QUADS 1
-enum { FLOAT_ROWS = 6, TILE_ROWS = 5, PANEL_VECTORS = 4, BYTE_DOT = 1, BYTE_OFFSET = 0 };
+enum { FLOAT_ROWS = 6, TILE_ROWS = 5, PANEL_VECTORS = 4, BYTE_BITS = 8, BYTE_OFFSET = 0 };
 #else
 #define QUADS 1
-enum { FLOAT_ROWS = 2, TILE_ROWS = 4, PANEL_VECTORS = 2, BYTE_DOT = 0, BYTE_OFFSET = 0 };
+enum { FLOAT_ROWS = 2, TILE_ROWS = 4, PANEL_VECTORS = 2, BYTE_BITS = 0, BYTE_OFFSET = 0 };
 #endif
 
 enum { LANES = 4 * QUADS, PANEL = PANEL_VECTORS * LANES };
@@ -157,10 +156,13 @@ INLINE Ints add_word_products(Ints sum, Ints a, Ints b) {
 INLINE Ints add_byte_products(Ints sum, Ints weights, Ints inputs) {
 #if defined(KERNELS_avx512)
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
+#elif defined(KERNELS_avx2)
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs); /* 8 bits saturate */
+    return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 #elif defined(KERNELS_neon)
     return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
 #else
-    (void)weights, (void)inputs; /* Without BYTE_DOT, bytes are widened instead. */
+    (void)weights, (void)inputs; /* Here bytes are widened instead. */
     return sum;
 #endif
 }

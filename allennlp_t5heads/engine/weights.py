@@ -1,13 +1,11 @@
 """Describes a module's layers to the engine, with every shape checked.
 
-Float32 weights are read where the module holds them. So the model holds them once, and the engine
-sees any change. Only narrower and merged weights are copies, which are kept while they are true.
+Weights are read where the module holds them, so it holds them once, and the engine sees any change.
+Only a weight that is needed in another form is copied, and the copy is kept for as long as it is true.
 """
 
-import math
 import threading
-from ctypes import byref, c_int64, c_void_p
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
 import numpy
 import torch
@@ -15,6 +13,7 @@ from torch import Tensor, nn
 
 from allennlp_t5heads.attention.dot_product import DotProductAttention, bucket_table
 from allennlp_t5heads.engine import library as c
+from allennlp_t5heads.layers.integers import ROTATION, IntegerLinear, padded
 from allennlp_t5heads.layers.linear import Linear, has_hooks, is_plain
 from allennlp_t5heads.layers.norms import LayerNorm, RmsNorm
 from allennlp_t5heads.layers.precision import without_autocast
@@ -22,10 +21,8 @@ from allennlp_t5heads.modules.block import ACTIVATIONS, Block, FeedForward, Subl
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.modules.stack import Stack
 
-_FORMATS = {"float32": c.FLOAT32, "bfloat16": c.BFLOAT16, "int8": c.INT8}
 _MOST_INPUTS = 1 << 16  # of a matrix, so that its sums of integers fit in 32 bits
 _SPARE_INT8_TOKENS = 7
-_LINE = 64  # bytes
 
 
 class UnsupportedError(Exception):
@@ -37,29 +34,14 @@ def _require(condition: Any) -> None:
         raise UnsupportedError
 
 
-def padded(count: int, size: int) -> int:
-    return count + -count % size
-
-
-def aligned(count: int, dtype: Any, allocate: Any = numpy.empty) -> numpy.ndarray:
-    """An array that starts on a cache line."""
-    size = count * numpy.dtype(dtype).itemsize
-    memory = allocate(size + _LINE, numpy.uint8)
-    return memory[-memory.ctypes.data % _LINE :][:size].view(dtype)
-
-
-class Copy(NamedTuple):
-    origin: Any  # a value that changes when the layer's weights do
-    weights: numpy.ndarray
-    scales: Optional[numpy.ndarray] = None
-
-
 class Copies:
     """What one module's searches share."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.kept: Dict[Tuple[int, int], Copy] = {}  # by a layer's id and the copy's format
+        self.kept: Dict[
+            Tuple[int, str], Any
+        ] = {}  # by layer and purpose: a fingerprint, and a copy
 
 
 class Weights:
@@ -73,7 +55,7 @@ class Weights:
         library: c.Library,
         copies: Copies,
     ) -> None:
-        self.library, self._format = library, _FORMATS[precision]
+        self.library, self.precision = library, precision
         self.width = self.widest = module.geometry.hidden_size
         # The entries that a token takes in an encoder layer's cache, and in the decoder's two.
         self.entries = {"encoder": 0, "own": 0, "cross": 0}
@@ -86,11 +68,11 @@ class Weights:
             self.output = self._output(module, vocabulary)
             copies.kept = self._old = self._copies
 
-    def _array(self, tensor: Tensor, *shape: int) -> numpy.ndarray:
+    def _array(self, tensor: Tensor, *shape: int, dtype: Any = torch.float32) -> numpy.ndarray:
         """The tensor's own memory, which torch can then no longer resize."""
-        _require(type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == torch.float32)
+        _require(type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == dtype)
         _require(tensor.device.type == "cpu" and tensor.shape == shape and tensor.numel())
-        return tensor.detach().contiguous().numpy()
+        return _as_array(tensor.detach().contiguous())
 
     def _address(self, array: Optional[numpy.ndarray]) -> Optional[int]:
         if array is None:
@@ -168,7 +150,7 @@ class Weights:
             heads,
             *sizes,
             0 if bias is None else bias.shape[1] // 2,
-            site != "encoder" and self._format != c.FLOAT32,
+            site != "encoder" and self.precision != "float32",
             before,
         )
 
@@ -186,55 +168,110 @@ class Weights:
         )
 
     def _output(self, module: EncoderDecoder, vocabulary: int) -> Any:
-        size, is_int8 = module.geometry.vocab_size, self._format == c.INT8
-        exact = self._matrix(module.lm_head, size, self.width, c.FLOAT32)
+        layer, shape = module.lm_head, (module.geometry.vocab_size, self.width)
+        exact, spare, screen = self._described(self._merged(layer), *shape), 0, None
         _require(not exact.bias)
-        form = c.INT8 if is_int8 else c.INT16
-        screen = self._matrix(module.lm_head, size, self.width, form)
-        scales: Any = self._copies[id(module.lm_head), form].scales
-        offered, spare = min(vocabulary, size), _SPARE_INT8_TOKENS * is_int8
+        if exact.format == c.FLOAT32:
+            bits, spare = 16, 0
+            if self.precision == "int8":
+                bits, spare = self.library.byte_bits or 8, _SPARE_INT8_TOKENS
+            screen = self._copy(
+                layer, f"{bits} bits", lambda: _rounded(self._merged(layer), bits, self.library)
+            )
         return c.OutputLayer(
-            screen, exact.weights, module.output_scale, scales.max(), offered, spare
+            exact if screen is None else self._described(screen, *shape),
+            None if screen is None else exact.weights,
+            module.output_scale,
+            0 if screen is None else screen.scales.numpy().max(),
+            min(vocabulary, shape[0]),
+            spare,
         )
 
-    def _matrix(self, layer: Any, outputs: int, inputs: int, form: Optional[int] = None) -> Any:
+    def _matrix(self, layer: Any, outputs: int, inputs: int) -> Any:
+        self.widest = max(self.widest, inputs, outputs)
+        held = getattr(getattr(layer, "weight", None), "dtype", None)
+        if self.precision == "float32" or held != torch.float32:
+            return self._described(self._merged(layer), outputs, inputs)
+        narrow = self._copy(
+            layer, self.precision, lambda: narrowed(layer, self.precision, self.library)
+        )
+        return self._described(narrow, outputs, inputs)
+
+    def _merged(self, layer: Any) -> Any:
         base, adapters = _base_and_adapters(layer)
+        if not adapters:
+            return base
+        return self._copy(
+            layer, "merged", lambda: _with_weight(base, _adapted_weight(layer, adapters))
+        )
+
+    def _copy(self, layer: Any, purpose: str, make: Callable[[], Any]) -> Any:
+        key, adapters = (id(layer), purpose), _base_and_adapters(layer)[1]
+        origin = [
+            *map(_fingerprint, layer.parameters()),
+            *((n, layer.scaling[n]) for n in adapters),
+        ]
+        if self._old.get(key, [None])[0] != origin:
+            self._old.pop(key, None)  # so that two are never in memory at once
+            self._old[key] = origin, make()
+        self._copies[key] = self._old[key]
+        return self._copies[key][1]
+
+    def _described(self, layer: Any, outputs: int, inputs: int) -> Any:
         _require(inputs <= _MOST_INPUTS)
-        self.widest = max(self.widest, inputs, outputs if form is None else 0)
-        form = self._format if form is None else form
-        copy = Copy(None, self._array(base.weight, outputs, inputs))
-        if adapters or form != c.FLOAT32:
-            origin = [self.library.kernels, *map(_fingerprint, layer.parameters())]
-            origin += [(name, layer.scaling[name]) for name in adapters]
-            key = id(layer), form
-            if key in self._old and self._old[key].origin != origin:
-                del self._old[key]  # so that two are never in memory at once
-            copy = self._old.get(key) or Copy(origin, *self._packed(layer, copy.weights, form))
-            self._copies[key] = copy
-        addresses = self._address(copy.weights), self._address(copy.scales)
-        return c.Matrix(*addresses, self._vector(base.bias, outputs), inputs, outputs, form)
-
-    def _packed(self, layer: Any, weights: numpy.ndarray, form: int) -> Tuple[numpy.ndarray, ...]:
-        for name in _base_and_adapters(layer)[1]:
-            weights = weights + self._array(layer.get_delta_weight(name), *weights.shape)
-        if form == c.FLOAT32:
-            return (weights,)
-        if form == c.BFLOAT16:
-            return (torch.from_numpy(weights).bfloat16().view(torch.int16).numpy(),)
-        library, threads = self.library, torch.get_num_threads()
-        outputs, inputs = weights.shape
-        shape = padded(outputs, library.panel), padded(inputs, library.rotation)
-        integers = aligned(math.prod(shape), "i1" if form == c.INT8 else "i2", numpy.zeros)
-        scales, room = numpy.zeros(shape[0], "f4"), aligned(threads * shape[1], "f4")
-        matrix = c.Matrix(integers.ctypes.data, scales.ctypes.data, None, inputs, outputs, form)
-        addresses = c_void_p(weights.ctypes.data), c_void_p(room.ctypes.data)
-        library.calls.t5_pack(byref(matrix), *addresses, c_int64(threads))
-        return integers, scales
+        bias = self._vector(layer.bias, outputs)
+        if not isinstance(layer, IntegerLinear):
+            is_narrow = layer.weight.dtype == torch.bfloat16
+            dtype, form = (torch.bfloat16, c.BFLOAT16) if is_narrow else (torch.float32, c.FLOAT32)
+            weights = self._array(layer.weight, outputs, inputs, dtype=dtype)
+            return c.Matrix(self._address(weights), None, bias, inputs, outputs, form)
+        _require((layer.out_features, layer.in_features) == (outputs, inputs))
+        form, rows, columns = (
+            self.library.format_for(layer.bits),
+            *(padded(n, ROTATION) for n in (outputs, inputs)),
+        )
+        width, together, _ = panels = self.library.panels[form]
+        layer.lay_out(panels)
+        shape = rows // width, columns // together, width, together
+        weights = self._array(
+            layer.integers, *shape, dtype=torch.int16 if form == c.WORDS else torch.int8
+        )
+        return c.Matrix(
+            self._address(weights), self._vector(layer.scales, rows), bias, inputs, outputs, form
+        )
 
 
-def _base_and_adapters(layer: Any) -> Tuple[Linear, List[str]]:
+def narrowed(layer: Any, precision: str, library: Any) -> nn.Module:
+    """A layer like this one, with its weight in `precision`. int8 needs the `library`."""
+    base, adapters = _base_and_adapters(layer)
+    merged = _with_weight(base, _adapted_weight(layer, adapters)) if adapters else base
+    if precision == "int8":
+        return _rounded(merged, 8, library).train(layer.training)
+    return _with_weight(merged, merged.weight.bfloat16())
+
+
+def _rounded(layer: Any, bits: int, library: c.Library) -> IntegerLinear:
+    return IntegerLinear(layer.weight, layer.bias, bits, library.panels[library.format_for(bits)])
+
+
+def _adapted_weight(layer: Any, adapters: List[str]) -> Tensor:
+    return sum(map(layer.get_delta_weight, adapters), layer.base_layer.weight)
+
+
+def _with_weight(layer: Any, weight: Tensor) -> Linear:
+    other = Linear(1, 1, bias=False, initialize=False).train(layer.training)
+    other.weight, other.bias = nn.Parameter(weight, requires_grad=False), layer.bias
+    other.out_features, other.in_features = weight.shape
+    return other
+
+
+def _as_array(tensor: Tensor) -> numpy.ndarray:
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _base_and_adapters(layer: Any) -> Tuple[Any, List[str]]:
     """A layer that one matrix can stand for: it is plain, or has plain LoRA adapters."""
-    if is_plain(layer, Linear):
+    if is_plain(layer, Linear) or is_plain(layer, IntegerLinear):
         return layer, []
     _require(type(layer).__module__ == "peft.tuners.lora.layer")
     _require(not (layer.training or layer.lora_variant or any(layer.lora_bias.values())))
@@ -245,6 +282,6 @@ def _base_and_adapters(layer: Any) -> Tuple[Linear, List[str]]:
 
 def _fingerprint(weight: Tensor) -> Any:
     """torch does not count writes through `.data`, so each row and column gives an entry or so."""
-    entries = weight.detach().numpy().reshape(-1)[:: max(min(weight.shape) - 1, 1)]
+    entries = _as_array(weight.detach()).reshape(-1)[:: max(min(weight.shape) - 1, 1)]
     version = weight.is_inference() or weight._version
     return weight.data_ptr(), weight.shape, version, hash(entries.tobytes())

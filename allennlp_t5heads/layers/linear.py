@@ -28,6 +28,8 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
+        if weight.dtype == torch.bfloat16 and kernels.autocast_dtype(weight.device) is None:
+            weight = weight.to(input.dtype)
         if input.dim() != 2 or not kernels.on_cpu(weight) or weight.dtype != torch.float32:
             return F.linear(input, weight, bias)
         return _CpuLinear.apply(

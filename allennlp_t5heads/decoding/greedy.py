@@ -1,0 +1,74 @@
+"""Greedy search, which checks several guessed tokens in one step when the step has room.
+
+A step with few rows spends its time reading weights, so further rows are nearly free. Outputs often
+copy their source or themselves, so the guess is what followed the last few tokens there. A row's
+result does not depend on its neighbours, so the output is the same with or without guesses.
+"""
+
+from collections import defaultdict
+from typing import Dict, List, Sequence
+
+from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Search
+from allennlp_t5heads.engine.rows import Row
+
+_PLACES_TRIED = 8
+_LONGEST_MATCH = 4
+
+
+class _Seen:
+    """A source and the output so far, as one sequence."""
+
+    def __init__(self, source: Sequence[int]) -> None:
+        self._tokens: List[int] = []
+        self._places: Dict[int, List[int]] = defaultdict(list)
+        for token in source:
+            self.append(token)
+
+    def append(self, token: int) -> None:
+        self._places[token].append(len(self._tokens))
+        self._tokens.append(token)
+
+    def guess(self, most: int) -> List[int]:
+        """The longer the match, the more tokens are worth trying."""
+        tokens = self._tokens
+        earlier = self._places[tokens[-1]][-1 - _PLACES_TRIED : -1]
+        length, place = max(((self._match(place), place) for place in earlier), default=(0, 0))
+        following = tokens[place + 1 :][: min(most, 2 * length - 1)] if length else []
+        # A match that runs into the end is a loop, which may go on.
+        return (following * most)[: min(most, 2 * length - 1)] if following else []
+
+    def _match(self, place: int) -> int:
+        length, tokens = 1, self._tokens
+        while (
+            length < min(_LONGEST_MATCH, place + 1)
+            and tokens[place - length] == tokens[-1 - length]
+        ):
+            length += 1
+        return length
+
+
+def greedy_search(job: Job) -> Search:
+    best, seen = Hypothesis(), _Seen(job.request.source)
+    while len(best.tokens) < job.limit and not job.has_ended(best):
+        room = min(job.spare_rows, job.limit - len(best.tokens) - 1)
+        guesses = seen.guess(room) if room > 0 and best.tokens else []
+        job.columns.reserve(1 + len(guesses), [best.path])
+        rows = [job.row(best.tokens, best.path, 1)]
+        for count, token in enumerate(guesses, 1):
+            if not _allows(rows[-1], token):
+                break
+            rows.append(job.row((*best.tokens, *guesses[:count]), rows[-1].path, 1))
+        offers = yield rows
+        for row, offer, guess in zip(rows, offers, [*guesses, None]):
+            if not offer.tokens:
+                return job.ranked([])
+            best = best.then(row, offer.tokens[0], offer.log_probs[0], offer.log_probs[0])
+            seen.append(offer.tokens[0])
+            if offer.tokens[0] != guess or job.has_ended(best):
+                break
+        job.written = best.tokens
+    return job.ranked([best])
+
+
+def _allows(row: Row, token: int) -> bool:
+    return row.allowed is None or bool(row.allowed[token // 8] >> token % 8 & 1)
