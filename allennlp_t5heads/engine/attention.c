@@ -21,7 +21,7 @@ static void weigh(const Attention *attention, int64_t head, int64_t offset, floa
         Floats values = load(scores + key) * (float)attention->scale;
         if (bias)
             values += load(bias + key);
-        const Ints is_real = (Ints){IN_EACH(QUADS, 0, 1, 2, 3)} < (int32_t)(count - key);
+        const Ints is_real = LANE_NUMBERS < (int32_t)(count - key);
         values = pick(is_real, values, repeated(-INFINITY));
         peaks = larger(peaks, values);
         store(scores + key, values);

@@ -136,12 +136,13 @@ INLINE void multiply_integers(const int format, const Matrix *matrix, const Inpu
                               int64_t top, int64_t bottom, int64_t first, int64_t last, Rows result,
                               int add) {
     const int64_t panel = PANEL * padded(matrix->inputs, ROTATION) * (format == WORDS ? 2 : 1);
+    /* Summing 7-bit products in two steps takes a register more. */
+    const int64_t step = format == BYTES && BYTE_BITS == 7 ? TILE_ROWS - 1 : TILE_ROWS;
     for (int64_t output = first; output < last; output += PANEL)
-        for (int64_t row = top; row < bottom; row += TILE_ROWS) {
-            /* The last pass over a panel fetches the next, and the only one just ahead of itself.
-             */
-            const int64_t ahead = row > top && row + 2 * TILE_ROWS > bottom ? panel : 2048;
-            FOR_TILE(bottom - row, TILE_ROWS,
+        for (int64_t row = top; row < bottom; row += step) {
+            /* The last passes over a panel fetch the next, and others just ahead of themselves. */
+            const int64_t ahead = row > top && row + 2 * step > bottom ? panel : 2048;
+            FOR_TILE(smaller(step, bottom - row), TILE_ROWS,
                      integer_tile(N, format, matrix, input, row, output, result, add, ahead));
         }
 }
@@ -164,70 +165,63 @@ void multiply(const Matrix *matrix, const Input *input, int64_t top, int64_t bot
             row_of(result, row)[output] += matrix->bias[output];
 }
 
+/* Each two lanes that are `gap` apart become their sum and their difference. */
+#define BUTTERFLY(values, gap)                                                                     \
+    add_product(SHUFFLE(values, values, ACROSS, gap), values,                                      \
+                pick((LANE_NUMBERS & gap) != 0, repeated(-1), repeated(1)))
+
 /* Hadamard's rotation, which layers/integers.py has applied to the weights. */
 static void rotate(float *block) {
     enum { VECTORS = ROTATION / LANES };
-    Floats vectors[VECTORS] = {0};
-    for (int lane = 0; lane < LANES; lane++) {
-        Bits shared = (Bits){IN_EACH(QUADS, 0, 1, 2, 3)} & (uint32_t)lane;
-        shared ^= shared >> 2;
-        const Floats signs = (Floats)((shared ^ shared >> 1) << 31 | (Bits)repeated(1));
-        for (int i = 0; i < VECTORS; i++)
-            vectors[i] = add_product(vectors[i], signs, repeated(block[i * LANES + lane]));
+    Floats vectors[VECTORS];
+    UNROLLED(int i = 0; i < VECTORS; i++) {
+        Floats values = load(block + i * LANES);
+        values = BUTTERFLY(values, 1);
+        values = BUTTERFLY(values, 2);
+        values = LANES > 4 ? BUTTERFLY(values, 4) : values;
+        vectors[i] = LANES > 8 ? BUTTERFLY(values, 8) : values;
     }
-    UNROLLED(int gap = 1; gap < VECTORS; gap *= 2) {
-        for (int start = 0; start < VECTORS; start += 2 * gap)
-            for (int i = start; i < start + gap; i++) {
-                const Floats a = vectors[i], b = vectors[i + gap];
+    UNROLLED(int stage = 0; 1 << stage < VECTORS; stage++) {
+        UNROLLED(int i = 0; i < VECTORS; i++) {
+            const int other = i ^ 1 << stage;
+            const Floats a = vectors[i], b = vectors[other];
+            if (i < other) {
                 vectors[i] = a + b;
-                vectors[i + gap] = a - b;
+                vectors[other] = a - b;
             }
+        }
     }
-    memcpy(block, vectors, sizeof vectors);
-}
-
-/* Leaves in `room` the values in units that suit bytes or 16 bits, and returns the unit. */
-static float to_units(const Matrix *matrix, const float *values, int as_bytes, float *room) {
-    const int64_t size = padded(matrix->inputs, ROTATION);
-    memcpy(room, values, (size_t)matrix->inputs * sizeof *room);
-    memset(room + matrix->inputs, 0, (size_t)(size - matrix->inputs) * sizeof *room);
-    for (int64_t k = 0; matrix->format != WORDS && k < size; k += ROTATION)
-        rotate(room + k);
-    Floats peaks = repeated(1e-30f), squares = {0};
-    for (int64_t k = 0; k < size; k += LANES)
-        peaks = larger(peaks, magnitude(load(room + k)));
-    const float peak = largest_lane(peaks);
-    for (int64_t k = 0; k < size; k += LANES) {
-        const Floats shares = load(room + k) * (1 / peak);
-        squares = add_product(squares, shares, shares);
-    }
-    const float norm = sqrtf(lane_sum(squares)); /* in peaks */
-    if (!isfinite(norm)) {
-        memset(room, 0, (size_t)size * sizeof *room);
-        return NAN;
-    }
-    const float levels = as_bytes ? 127 : fminf(32767, WORD_NORM / norm);
-    for (int64_t k = 0; k < size; k += LANES)
-        store(room + k, (Floats)nearest(load(room + k) * (levels / peak)));
-    return peak / levels;
-}
-
-INLINE int32_t integer_at(const float *room, int64_t k) {
-    int32_t value;
-    memcpy(&value, room + k, sizeof value);
-    return value;
+    UNROLLED(int i = 0; i < VECTORS; i++) store(block + i * LANES, vectors[i]);
 }
 
 /* Each row has its own scale: a shared one would make a sentence depend on its batch. */
 void round_row(const Matrix *matrix, const Input *input, int64_t row, float *room) {
     const int64_t size = padded(matrix->inputs, ROTATION);
-    const int as_bytes = matrix->format == BYTES;
-    void *rounded = row_of(input->rounded, row);
-    int32_t sum = 0;
-    input->scales[2 * row] = to_units(matrix, row_of(input->floats, row), as_bytes, room);
-    for (int64_t k = 0; as_bytes && k < size; k++)
-        sum += ((int8_t *)rounded)[k] = (int8_t)integer_at(room, k);
-    for (int64_t k = 0; !as_bytes && k < size; k++)
-        ((int16_t *)rounded)[k] = (int16_t)integer_at(room, k);
-    input->scales[2 * row + 1] = (float)sum;
+    memcpy(room, row_of(input->floats, row), (size_t)matrix->inputs * sizeof *room);
+    memset(room + matrix->inputs, 0, (size_t)(size - matrix->inputs) * sizeof *room);
+    for (int64_t k = 0; matrix->format != WORDS && k < size; k += ROTATION)
+        rotate(room + k);
+    Floats peaks = repeated(1e-15f), squares = {0};
+    for (int64_t k = 0; k < size; k += LANES) {
+        peaks = larger(peaks, magnitude(load(room + k)));
+        squares = add_product(squares, load(room + k), load(room + k));
+    }
+    const float peak = largest_lane(peaks), norm = sqrtf(lane_sum(squares));
+    const float unit = matrix->format == BYTES ? peak / 127 : fmaxf(peak / 32767, norm / WORD_NORM);
+    char *rounded = (char *)row_of(input->rounded, row);
+    Ints sums = {0};
+    for (int64_t k = 0; k < size; k += LANES) {
+        /* A row that is not finite becomes zeros, and its scale says so. */
+        const Ints whole = isfinite(norm) ? nearest(load(room + k) * (1 / unit)) : (Ints){0};
+        const LaneWords words = __builtin_convertvector(whole, LaneWords);
+        if (matrix->format == BYTES) {
+            const LaneBytes bytes = __builtin_convertvector(words, LaneBytes);
+            memcpy(rounded + k, &bytes, sizeof bytes);
+            sums += whole;
+        } else {
+            memcpy(rounded + 2 * k, &words, sizeof words);
+        }
+    }
+    input->scales[2 * row] = isfinite(norm) ? unit : NAN;
+    input->scales[2 * row + 1] = lane_sum(__builtin_convertvector(sums, Floats));
 }

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8") for
+#define UNROLLED _Pragma("GCC unroll 32") for
 
 /* A tile's sums stay in registers. With floats it is FLOAT_ROWS by four outputs, and with integers
  * TILE_ROWS by PANEL_VECTORS vectors. add_byte_products takes weights of up to BYTE_BITS. */
@@ -35,6 +35,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef int16_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t LaneWords __attribute__((vector_size(2 * LANES)));
+typedef uint8_t LaneBytes __attribute__((vector_size(LANES)));
 typedef int8_t WordBytes __attribute__((vector_size(2 * LANES)));
 
 /* Runs `call` with the constant N for `count`, so that the compiler unrolls each size of tile. */
@@ -195,7 +196,13 @@ INLINE Floats pick(Ints where, Floats chosen, Floats otherwise) {
 
 /* `a`, if it is not a number. */
 INLINE Floats larger(Floats a, Floats b) {
+#if defined(KERNELS_avx512)
+    return (Floats)_mm512_max_ps((__m512)b, (__m512)a);
+#elif defined(KERNELS_avx2)
+    return (Floats)_mm256_max_ps((__m256)b, (__m256)a);
+#else
     return pick(a < b, b, a);
+#endif
 }
 
 INLINE Floats magnitude(Floats values) {
@@ -221,28 +228,34 @@ INLINE float lane_sum(Floats values) {
     return (quad[0] + quad[2]) + (quad[1] + quad[3]);
 }
 
-#define IN_QUAD(q, i, j, k, l) i + 4 * q, j + 4 * q, k + 4 * q, l + 4 * q
-#define IN_1(...) IN_QUAD(0, __VA_ARGS__)
-#define IN_2(...) IN_1(__VA_ARGS__), IN_QUAD(1, __VA_ARGS__)
-#define IN_4(...) IN_2(__VA_ARGS__), IN_QUAD(2, __VA_ARGS__), IN_QUAD(3, __VA_ARGS__)
-#define IN_COUNT(count, ...) IN_##count(__VA_ARGS__)
-#define IN_EACH(count, ...) IN_COUNT(count, __VA_ARGS__)
-/* Picks four lanes in each quad. Those of `b` count from LANES. */
+/* A list of f(lane, argument) for every lane. */
+#define LANES_1(f, x, n) f(n, x), f((n + 1), x), f((n + 2), x), f((n + 3), x)
+#define LANES_2(f, x, n) LANES_1(f, x, n), LANES_1(f, x, (n + 4))
+#define LANES_4(f, x, n) LANES_2(f, x, n), LANES_2(f, x, (n + 8))
+#define LANES_OF(quads, f, x) LANES_##quads(f, x, 0)
+#define LANES_IN(quads, f, x) LANES_OF(quads, f, x)
+#define EACH_LANE(f, x) LANES_IN(QUADS, f, x)
+
+/* Each lane takes lane f(lane, x) of `a`, or from LANES on of `b`. */
 #if defined(__clang__)
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, IN_EACH(QUADS, __VA_ARGS__))
+#define SHUFFLE(a, b, f, x) __builtin_shufflevector(a, b, EACH_LANE(f, x))
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Ints){IN_EACH(QUADS, __VA_ARGS__)})
+#define SHUFFLE(a, b, f, x) __builtin_shuffle(a, b, (Ints){EACH_LANE(f, x)})
 #endif
+#define ACROSS(lane, gap) ((lane ^ gap) % LANES)
+/* Half of each quad of both vectors: lane by lane in turns, or side by side. */
+#define IN_TURNS(lane, half) (lane / 4 * 4 + 2 * half + lane % 4 / 2 + lane % 2 * LANES)
+#define SIDE_BY_SIDE(lane, half) (lane / 4 * 4 + 2 * half + lane % 2 + lane % 4 / 2 * LANES)
+#define LANE_NUMBERS ((Ints){EACH_LANE(ACROSS, 0)})
 
 INLINE Floats paired(Floats a, Floats b) {
-    return SHUFFLE(a, b, 0, LANES, 1, LANES + 1) + SHUFFLE(a, b, 2, LANES + 2, 3, LANES + 3);
+    return SHUFFLE(a, b, IN_TURNS, 0) + SHUFFLE(a, b, IN_TURNS, 1);
 }
 
 /* The sum of each of four vectors' lanes. */
 INLINE Quad lane_sums(Floats first, Floats second, Floats third, Floats fourth) {
     Floats a = paired(first, second), b = paired(third, fourth);
-    return folded(SHUFFLE(a, b, 0, 1, LANES, LANES + 1) +
-                  SHUFFLE(a, b, 2, 3, LANES + 2, LANES + 3));
+    return folded(SHUFFLE(a, b, SIDE_BY_SIDE, 0) + SHUFFLE(a, b, SIDE_BY_SIDE, 1));
 }
 
 /* Adding this leaves a float's nearest integer in its last bits, with no cast that could trap. */
@@ -255,7 +268,7 @@ INLINE Ints nearest(Floats values) {
 /* e^x to one part in ten million. Below e^-60 it is 0, so that no product turns denormal. */
 INLINE Floats exponential(Floats x) {
     const Ints vanishes = x < -60.0f;
-    x = pick(x > 60.0f, repeated(60.0f), x);
+    x = -larger(-x, repeated(-60.0f));
     const Floats shifted = add_product(repeated(ROUNDER), x, repeated(1.44269504f));
     const Floats twos = shifted - ROUNDER;
     /* What is left after twos * ln 2, with ln 2 in two parts so that the first is exact. */

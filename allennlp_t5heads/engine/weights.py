@@ -1,7 +1,7 @@
 """Describes a module's layers to the engine, with every shape checked.
 
 Weights are read where the module holds them, so it holds them once, and the engine sees any change.
-Only a weight that is needed in another form is copied, and the copy is kept for as long as it is true.
+Only a weight that is needed in another form is copied, and the copy is kept while it is true.
 """
 
 import threading
