@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from allennlp_t5heads.answers import FIELDS, Answer, Question, answers, questions
 from allennlp_t5heads.assembly import assemble
 from allennlp_t5heads.data.pairs import Prompt
+from allennlp_t5heads.decoding import runners
 from allennlp_t5heads.decoding.jobs import Output, Request
 from allennlp_t5heads.decoding.notices import OutputNotices
 from allennlp_t5heads.decoding.options import SearchOptions
@@ -217,6 +218,10 @@ class T5HeadsModel(Model):
     def search_options(self, **given: Any) -> SearchOptions:
         """The options of the `beam_search` block, under those `given`."""
         return self.search_settings.under(given)
+
+    def narrow(self) -> None:
+        """Give up the float32 weights that predicting in this precision does not read."""
+        runners.narrow(self.t5, self.precision)
 
     def scheduler(self, slots: int) -> Scheduler:
         return Scheduler(self.t5, self.tokenizer, self.precision, slots)

@@ -45,5 +45,5 @@ def archive_model(stock: Callable, serialization_dir: PathLike, **kwargs: Any) -
 def load_archive(stock: Callable, archive_file: PathLike, *args: Any, **kwargs: Any) -> Archive:
     """Any stored model is opened as data, also by `Predictor.from_path`."""
     if os.path.exists(os.path.expanduser(archive_file)) or "://" in str(archive_file):
-        return open_model(archive_file, *args, **{**kwargs, "any_model": True})
+        return open_model(archive_file, *args, **{**kwargs, "any_model": True, "may_train": True})
     return stock(archive_file, *args, **kwargs)

@@ -7,7 +7,7 @@ import os
 from ctypes import c_double, c_int64, c_void_p
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, List, Optional
+from typing import Any, List, Optional, Sequence
 
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.integers import Panels
@@ -58,13 +58,17 @@ Offers = _struct((c_void_p, "asks tokens log_probs normalisers logits blocks"))
 class Library:
     """One build. Its calls release the interpreter's lock."""
 
-    def __init__(self, kernels: str, path: Path) -> None:
-        self.kernels, self.calls = kernels, ctypes.CDLL(str(path))
-        sizes = list((c_int64 * 7).in_dll(self.calls, "t5_sizes"))
+    def __init__(self, kernels: str, calls: Any, sizes: Sequence[int]) -> None:
+        self.kernels, self.calls = kernels, calls
         self.page, self.stretch, self.keys, self.logit_block, panel = sizes[:5]
         self.byte_bits = sizes[5]  # of the weights that BYTES may have
         pairs = Panels(panel, 2)
         self.panels = {BYTES: Panels(panel, 4, sizes[6]), WIDENED_BYTES: pairs, WORDS: pairs}
+
+    @classmethod
+    def load(cls, kernels: str, path: Path) -> "Library":
+        calls = ctypes.CDLL(str(path))
+        return cls(kernels, calls, list((c_int64 * 7).in_dll(calls, "t5_sizes")))
 
     def format_for(self, bits: int) -> int:
         return WORDS if bits > 8 else BYTES if bits <= self.byte_bits else WIDENED_BYTES
@@ -76,7 +80,7 @@ def _built(kernels: str) -> Optional[Library]:
     folder = Path(__file__).parent
     sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.[ch]")))
     path = folder / f"{kernels}.{hashlib.sha256(sources).hexdigest()[:12]}.so"
-    return Library(kernels, path) if path.exists() else None
+    return Library.load(kernels, path) if path.exists() else None
 
 
 @lru_cache(maxsize=None)

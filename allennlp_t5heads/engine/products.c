@@ -181,9 +181,9 @@ static void rotate(float *block) {
         values = LANES > 4 ? BUTTERFLY(values, 4) : values;
         vectors[i] = LANES > 8 ? BUTTERFLY(values, 8) : values;
     }
-    UNROLLED(int stage = 0; 1 << stage < VECTORS; stage++) {
+    UNROLLED(int stage = 0; stage < 5; stage++) {
         UNROLLED(int i = 0; i < VECTORS; i++) {
-            const int other = i ^ 1 << stage;
+            const int other = (i ^ 1 << stage) % VECTORS;
             const Floats a = vectors[i], b = vectors[other];
             if (i < other) {
                 vectors[i] = a + b;
