@@ -137,6 +137,7 @@ COMMANDS = [
     "evaluate {model} {pairs} -o {one_batch}",
     "predict {model} {pairs} --use-dataset-reader --batch-size 4 --silent --output-file {output}",
     "t5heads attention {model} --source Good --output {output}.html",
+    "t5heads compare {model} {model} {pairs} --samples 100",
     "t5heads exposure {model} {pairs} --json",
     "t5heads generate {model} {sources}",
     "t5heads heads {model} {pairs} --json",

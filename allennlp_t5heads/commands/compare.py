@@ -72,17 +72,18 @@ def _open(args: argparse.Namespace, name: str) -> Archive:
 
 def _completed(archive: Archive, name: str, other: Archive) -> Archive:
     """A model that no run wrote knows nothing of the data's fields, and perhaps has no task."""
-    own, theirs = archive.validation_dataset_reader, other.validation_dataset_reader
-    if "train_data_path" in archive.config or not isinstance(theirs, T5HeadsReader):
+    if "train_data_path" in archive.config:
         return archive
-    keys = theirs.keys
-    if own.task != Task():
-        if "train_data_path" not in other.config:
-            return archive
-        keys = own.task.stated_in({"dataset_reader": keys})["dataset_reader"]
-    elif theirs.task != Task() or "train_data_path" in other.config:
+    own, theirs = archive.validation_dataset_reader.task, other.validation_dataset_reader
+    keys = getattr(theirs, "keys", None) or Task().under_config(other.config.params).to_json()
+    is_trained = "train_data_path" in other.config
+    if own == Task() and (is_trained or theirs.task != Task()):
         logger.info("%s has no task, so it takes the other's, with its scores and search.", name)
         for setting in ("search_settings", "scorer", "keep_sentinels"):
             setattr(archive.model, setting, getattr(other.model, setting))
-    reader = T5HeadsReader(**{**keys, "model_name": name}).for_evaluation()
+    elif is_trained:
+        keys = own.stated_in({"dataset_reader": keys})["dataset_reader"]
+    else:
+        return archive
+    reader = T5HeadsReader(name, **keys).for_evaluation()
     return archive._replace(validation_dataset_reader=reader)

@@ -231,3 +231,28 @@ def test_another_kind_of_model_keeps_allennlps_flags(run_allennlp):
         first, _ = lines_of("p")
         assert first["tokens"]["tokens"]["tokens"][0] == ids
     assert "große" in Path("p").read_text(encoding="utf-8")
+
+
+def test_a_stock_t5_is_scored_whole_and_lends_its_task(
+    run_allennlp, evaluated, tiny_config, tiny_checkpoint, pairs_file, tmp_path
+):
+    name = str(tiny_checkpoint)
+    pretrained = {"type": "pretrained_transformer", "model_name": name}
+    reader = {
+        "type": "seq2seq",
+        "source_tokenizer": pretrained,
+        "source_token_indexers": {"tokens": pretrained},
+        "source_max_tokens": 4,
+        "max_instances": 3,
+    }
+    for side in ("source", "target"):
+        reader.update({f"{side}_add_start_token": False, f"{side}_add_end_token": False})
+    overrides = json.dumps({"dataset_reader": reader})
+    run_allennlp("train", tiny_config(tmp_path, type="t5"), "-s", "run", "-o", overrides)
+    _, scores, examples = evaluated("run/model.tar.gz", pairs_file)
+    assert "BLEU" in scores and [e["references"][0] for e in examples] == TARGETS
+
+    result = run_allennlp("t5heads", "compare", name, "run/model.tar.gz", pairs_file, "--json")
+    surprisal = -sum(T5HeadsPredictor.load(name, source_max_tokens=4).score(SOURCES, TARGETS))
+    expected = math.exp(surprisal / sum(example["tokens"] for example in examples))
+    assert json.loads(result.stdout)["perplexity"]["first"] == pytest.approx(expected, rel=1e-4)
