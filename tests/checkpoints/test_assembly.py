@@ -5,6 +5,7 @@ import torch
 
 from allennlp_t5heads.assembly import assemble
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.modules.encoder_decoder import with_rows
 from support.checkpoint_edits import copy_checkpoint, stored_tensors
 
 SMALL = {"hidden_size": 10, "num_attention_heads": 3, "feedforward_size": 8}
@@ -113,7 +114,7 @@ def test_a_tokenizer_larger_than_the_embeddings(tiny_checkpoint, tmp_path):
     grown, _ = assemble(folder, {"vocab_size": size})
     assert grown.geometry.vocab_size == len(grown.lm_head.weight) == size
     assert torch.equal(grown.token_embeddings.weight[:100], whole.token_embeddings.weight[:100])
-    assert torch.allclose(grown.lm_head.weight[-1], whole.lm_head.weight[:100].mean(0))
+    assert torch.equal(grown.lm_head.weight, with_rows(whole.lm_head.weight[:100], size))
     assert assemble(folder, load_weights=False)[0].geometry.vocab_size == size
 
 
