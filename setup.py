@@ -25,6 +25,7 @@ BOTH_STACKS = [
     "safetensors",
     "scipy>=1.4",
     "sentencepiece",
+    "sentencex>=0.6",
     "setuptools<81",  # allennlp-models imports py-rouge, which needs pkg_resources
     "tokenizers<1",  # 1.0 has another interface, which transformers does not support either
     "tqdm",

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -10,11 +11,16 @@ from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Seq
 
 import torch
 
+from allennlp_t5heads.data.documents import Document
 from allennlp_t5heads.data.pairs import Prompt
-from allennlp_t5heads.decoding.jobs import Output, Request
+from allennlp_t5heads.decoding.jobs import Job, Output, Request
+from allennlp_t5heads.decoding.notices import problems_of
 from allennlp_t5heads.decoding.options import SearchOptions
+from allennlp_t5heads.decoding.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
+
+_WHOLE_OUTPUT_OPTIONS = ("choices", "regex", "json_schema")
 
 Found = List[List[Output]]  # for each request, its outputs
 
@@ -33,6 +39,7 @@ class Answer(NamedTuple):
             "predicted_log_probs": best.score,
             "truncated": best.truncated,
             "source_truncated": best.source_truncated,
+            "problems": list(best.problems),
             "predicted_label": self.label,
             "label_probabilities": self.probabilities,
             "n_best": [output._asdict() for output in self.outputs] if has_more else None,
@@ -47,6 +54,7 @@ class Question:
 
     What the record says wins over the options, and those over the task's labels. `ranks_labels`
     also finds each label's probability. A `target` is scored in place of a search.
+    A document has a request for each sentence, unless its whole output is given or has a form.
     """
 
     def __init__(
@@ -64,19 +72,54 @@ class Question:
         is_blank = about.get("blank") and target is None
         ranks_all = ranks_labels and bool(self._labels) and not (options.samples or is_blank)
         keep_sentinels = bool(about.get("keep_sentinels"))
-        source = [] if is_blank else prompt.ids
-        self.requests = [Request(source, options, target, ranks_all, keep_sentinels)]
+        is_whole = target is not None or needs_whole_source(options)
+        self._document: Document = (None if is_whole else about.get("document")) or Document(
+            [[] if is_blank else prompt.ids], ["", ""], bool(about.get("source_truncated"))
+        )
+        first, *others = self._document.sources
+        self.requests = [Request(first, options, target, ranks_all, keep_sentinels)]
+        if others:
+            free = self.requests[0]._replace(options=replace(options, target_prefixes=""))
+            self.requests += [free._replace(source=source) for source in others]
+        self._settled_count, self._settled = 0, self._document.gaps[0]
+
+    def certain_text(self, scheduler: Scheduler, jobs: Sequence[Job]) -> str:
+        """How the best output is sure to begin, given the job of each request, or of the first few.
+
+        It only grows, and is the whole text once all have finished.
+        """
+        for job in jobs[self._settled_count :]:
+            if not job.outputs:
+                return self._settled + scheduler.certain_text(job)
+            self._settled += self._document.continued(self._settled_count, job.outputs[0].text)
+            self._settled_count += 1
+        return self._settled
 
     def answer(self, found: Found) -> Answer:
-        ((request,), (outputs,)) = self.requests, found
+        request, outputs = self.requests[0], found[0]
         probabilities = None
         if request.ranks_all:
             shares = torch.tensor([out.score for out in outputs], dtype=torch.float64).softmax(0)
             probabilities = dict.fromkeys(request.options.choices or (), 0.0)
             probabilities.update(zip((output.text for output in outputs), shares.tolist()))
-        was_cut = bool(self.about.get("source_truncated"))
-        best = [out._replace(source_truncated=was_cut) for out in outputs[: request.options.n_best]]
+        ranks = range(min(max(map(len, found)), request.options.n_best))
+        best = [self._joined([own[min(rank, len(own) - 1)] for own in found]) for rank in ranks]
         return Answer(best, self._stored(best[0].text), probabilities)
+
+    def _joined(self, outputs: Sequence[Output]) -> Output:
+        """One output of each request, as one. Its score is their mean, which keeps their order."""
+        known = [each.log_prob for each in outputs if each.log_prob is not None]
+        problems = (found for row in zip(self.requests, outputs) for found in problems_of(*row))
+        return Output(
+            self._document.joined([each.text for each in outputs]),
+            [token for each in outputs for token in each.tokens],
+            math.fsum(each.score for each in outputs) / len(outputs),
+            math.fsum(known) if known else None,
+            any(each.truncated for each in outputs),
+            [value for each in outputs for value in each.token_log_probs or ()] or None,
+            self._document.was_cut,
+            sorted(set(problems), reverse=True),
+        )
 
     def _stored(self, text: str) -> Any:
         """A label that the row itself stores as a number comes back as one."""
@@ -85,6 +128,11 @@ class Question:
             with suppress(ValueError):
                 return json.loads(label)
         return label
+
+
+def needs_whole_source(options: SearchOptions) -> bool:
+    """Whether they say what a whole output may be, which no sentence alone could follow."""
+    return any(getattr(options, name, None) is not None for name in _WHOLE_OUTPUT_OPTIONS)
 
 
 def questions(

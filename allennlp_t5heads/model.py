@@ -242,7 +242,16 @@ class T5HeadsModel(Model):
         on_progress: Optional[Callable[[int], object]] = None,
         seeds: Optional[Seeds] = None,
     ) -> List[Answer]:
-        found = answers(asked, lambda requests: self.search(requests, on_progress, seeds))
+        """`on_progress` hears how many questions' worth of requests have finished."""
+        done, total = 0, sum(len(question.requests) for question in asked)
+
+        def advance(count: int) -> None:
+            nonlocal done
+            before, done = done * len(asked) // total, done + count
+            if on_progress is not None:
+                on_progress(done * len(asked) // total - before)
+
+        found = answers(asked, lambda requests: self.search(requests, advance, seeds))
         if asked and asked[0].requests[0].target is None:
             self.notices.observe([each.outputs for each in found], asked[0].requests[0].options)
         return found
@@ -268,6 +277,8 @@ class T5HeadsModel(Model):
         }
         tokens = list(map(torch.tensor, batch["predictions"]))
         batch["predictions"] = pad_sequence(tokens, True, self.t5.eos_token_id).to(device)
+        if any(self.t5.eos_token_id in row["predictions"][:-1] for row in rows):
+            batch["prediction_lengths"] = list(map(len, tokens))  # Each sentence has an end token.
         for key in ("predicted_log_probs", "truncated"):
             batch[key] = torch.tensor(batch[key], device=device)
         return batch

@@ -17,13 +17,14 @@ from allennlp_t5heads.analysis.attention_maps import (
     attention_maps,
     check_length,
 )
-from allennlp_t5heads.answers import Answer, Question, output_line
+from allennlp_t5heads.answers import Answer, Question, needs_whole_source, output_line
 from allennlp_t5heads.checkpoints import open_model
 from allennlp_t5heads.data.pairs import Pair, Prompt
 from allennlp_t5heads.data.reader import Input, T5HeadsReader
 from allennlp_t5heads.data.records import parse_json
 from allennlp_t5heads.decoding.jobs import Output
 from allennlp_t5heads.decoding.options import SAMPLING, SearchOptions
+from allennlp_t5heads.decoding.sampling import Seeds
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.model import T5HeadsModel
@@ -43,6 +44,7 @@ class T5HeadsPredictor(Predictor):
                 source_prefix=getattr(dataset_reader, "_source_prefix", None),
                 source_max_tokens=getattr(dataset_reader, "_source_max_tokens", None),
                 target_max_tokens=getattr(dataset_reader, "_target_max_tokens", None),
+                split="none",
             ).for_prediction()
         super().__init__(model, dataset_reader, frozen)
         self.model, self.reader = model, reader
@@ -77,6 +79,8 @@ class T5HeadsPredictor(Predictor):
         archive = open_model(name, cuda_device, overrides)
         predictor = cls(archive.model, archive.validation_dataset_reader)
         reader = predictor.reader.updated(**task)
+        if "split" in task:
+            reader = reader.with_every_part(split=task["split"])
         if source_max_tokens is not None:
             reader = reader.with_every_part(source_max_tokens=source_max_tokens)
         predictor.reader = predictor._dataset_reader = reader
@@ -91,7 +95,8 @@ class T5HeadsPredictor(Predictor):
         self, texts: Iterable[Input], options: SearchOptions, ranks_labels: bool = False
     ) -> List[Question]:
         """What to search for each text or record. `model.answer` answers them together."""
-        return self.model.questions(self._prompts("texts", texts), options, ranks_labels)
+        prompts = self.reader.prompts(self._pairs("texts", texts), not needs_whole_source(options))
+        return self.model.questions(prompts, options, ranks_labels)
 
     def search(self, texts: Iterable[Input], **options: Any) -> List[List[Output]]:
         """Each text's outputs, best first. docs/predicting.md lists the options."""
@@ -116,13 +121,22 @@ class T5HeadsPredictor(Predictor):
             if options.setdefault(name, 1) not in (None, 1):
                 raise InputError(f"{name} is {options[name]}, but a stream has one output.")
         settings = self.model.search_options(**{**options, "beam_size": 1, "n_best": 1})
-        scheduler = self.model.scheduler(1)
+        scheduler, seeds = self.model.scheduler(settings.batch_size), Seeds()
         (question,) = self.questions([text], settings)
-        job = scheduler.add(question.requests[0])
+        jobs = [scheduler.add(request, seeds) for request in question.requests]
 
         def pieces() -> Iterator[str]:
-            yield from scheduler.stream(job)
-            self.model.notices.observe([job.outputs], settings)
+            given = 0
+            while scheduler:
+                for job in scheduler.step():
+                    if job.error is not None:
+                        raise job.error
+                certain = question.certain_text(scheduler, jobs)
+                if len(certain) > given:
+                    yield certain[given:]
+                    given = len(certain)
+            answer = question.answer([job.outputs for job in jobs])
+            self.model.notices.observe([answer.outputs], settings)
             self.model.notices.report()
 
         return pieces()
@@ -135,7 +149,7 @@ class T5HeadsPredictor(Predictor):
         options = self.model.search_options(choices=choices or None, batch_size=batch_size)
         unsampled: Dict[str, Any] = dict.fromkeys(SAMPLING)
         prompts = []
-        for ids, about in self._prompts("texts", texts):
+        for ids, about in self.reader.prompts(self._pairs("texts", texts)):
             own = about["choices"] or options.choices or about["labels"]
             if not own or choices == []:
                 raise InputError("classify needs labels to choose among, as in ['yes', 'no'].")
@@ -181,9 +195,6 @@ class T5HeadsPredictor(Predictor):
         place = f"In {name}" if len(texts) > 1 else ""
         return [self.reader.to_pair(text, place, line) for line, text in enumerate(texts, 1)]
 
-    def _prompts(self, name: str, texts: Iterable[Input]) -> List[Prompt]:
-        return self.reader.prompts(self._pairs(name, texts))
-
     def _answer(self, asked: Sequence[Question]) -> List[Answer]:
         found = self.model.answer(asked)
         self.model.notices.report()
@@ -219,11 +230,11 @@ class T5HeadsPredictor(Predictor):
         for instance, output in zip(instances, self.model.forward_on_instances(sources)):
             tokens, end = output["predictions"].tolist(), self.model.t5.eos_token_id
             about = getattr(instance.fields.get("metadata"), "metadata", {})
+            length = tokens.index(end) + 1 if end in tokens else None
             output.update(
-                predictions=tokens[: tokens.index(end) + 1] if end in tokens else tokens,
+                predictions=tokens[: output.get("prediction_lengths", length)],
                 predicted_log_probs=float(output["predicted_log_probs"]),
                 truncated=bool(output.get("truncated", end not in tokens)),
-                source_truncated=about.get("source_truncated"),
             )
             results.append(output_line(output, about))
         return results

@@ -10,6 +10,7 @@ from allennlp_t5heads.errors import InputError
 Keys = Mapping[str, Any]
 
 READERS = ("dataset_reader", "validation_dataset_reader")
+SPLITS = ("sentences", "none")
 _STOCK_READER_KEYS = ("source_prefix", "source_max_tokens", "target_max_tokens")
 
 
@@ -22,6 +23,7 @@ class Task:
     target_labels: Optional[Dict[str, str]] = None  # from a stored target to the model's text
     source_max_tokens: Optional[int] = None  # None: nothing is cut
     target_max_tokens: Optional[int] = None
+    split: Optional[str] = None  # one of SPLITS; None: into sentences, where a source is translated
     no_answer: Optional[str] = "unanswerable"  # the target of a question that has no answer
     writes_sentinels: bool = False  # training sets it, if targets hold tokens like <extra_id_0>
     # Each part holds only the keys in which it differs; `part` gives it whole.
@@ -77,7 +79,7 @@ class Task:
         if reader.get("type") == "interleaving":
             return self.updated({"parts": reader["readers"]})
         if not _has_our_keys(reader):
-            return Task().updated({key: reader.get(key) for key in _STOCK_READER_KEYS})
+            return Task(split="none").updated({key: reader.get(key) for key in _STOCK_READER_KEYS})
         task, data = self.updated(reader), config.get("train_data_path")
         if task.parts and isinstance(data, dict):  # It may name more, which have no keys.
             return task.updated({"parts": {name: {} for name in data}})
@@ -105,7 +107,7 @@ class Task:
 
 KEYS = tuple(field.name for field in dataclasses.fields(Task))
 # What the reader of formats 1 and 2 did where its config was silent.
-FORMAT_2_DEFAULTS = Task(source_max_tokens=512, target_max_tokens=512)
+FORMAT_2_DEFAULTS = Task(source_max_tokens=512, target_max_tokens=512, split="none")
 
 
 class Template:
@@ -176,6 +178,9 @@ def _checked(keys: Keys) -> Dict[str, Any]:
                     f"`{key}` is {value!r}, but a text needs a token and the end token. Give 2 or "
                     "more, or null to cut nothing."
                 )
+        elif key == "split":
+            if value not in SPLITS:
+                raise InputError(f"`split` is {value!r}. Give 'sentences' or 'none'.")
         elif key == "writes_sentinels":
             own[key] = bool(value)
         elif not isinstance(value, str):

@@ -186,7 +186,7 @@ def test_evaluate_reads_a_long_source_whole_without_the_training_loss(
 def test_the_generate_verb_streams_and_never_overwrites(
     run_allennlp, tiny_archive, predictor, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("allennlp_t5heads.commands.generate.WINDOW_BATCHES", 2)
+    monkeypatch.setattr("allennlp_t5heads.commands.answering.WINDOW_BATCHES", 2)
     lines = [*SOURCES[:4], "", "one\u2028line", *SOURCES[4:7]]
     expected = "".join(text + "\n" for text in predictor.generate(lines, beam_size=1))
     data = "\r\n".join(lines).encode("utf-8-sig")

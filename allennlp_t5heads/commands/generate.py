@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_line_output(parser, "with scores, and the n-best list")
     parser.add_argument("--encoding", default=DEFAULT_ENCODING, help="the input's encoding")
     parser.add_argument("--part", help="the part of the model's task that the input is for")
+    options.add_split(parser)
     options.add_precision_and_limit(parser)
     parser.add_argument(
         "--keep-sentinels", action="store_true", help="leave <extra_id_N> tokens in the text"

@@ -12,6 +12,7 @@ from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.files import Reads, new_file
 from allennlp_t5heads.layers.precision import PRECISIONS
 from allennlp_t5heads.predictor import T5HeadsPredictor
+from allennlp_t5heads.task import SPLITS
 
 
 def positive(text: str) -> int:
@@ -82,7 +83,16 @@ def read_model(args: argparse.Namespace) -> Checkpoint:
     return checkpoint if args.prefix is None else checkpoint.with_prefix(args.prefix)
 
 
+def add_split(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--split",
+        choices=SPLITS,
+        help="answer sentence by sentence, or not (default = the task's; translation splits)",
+    )
+
+
 def load_predictor(args: argparse.Namespace) -> T5HeadsPredictor:
+    task: Any = {"split": args.split} if getattr(args, "split", None) else {}
     return T5HeadsPredictor.load(
         args.model,
         precision=getattr(args, "precision", None),
@@ -90,6 +100,7 @@ def load_predictor(args: argparse.Namespace) -> T5HeadsPredictor:
         prefix=args.prefix,
         keep_sentinels=getattr(args, "keep_sentinels", False) or None,
         source_max_tokens=getattr(args, "source_max_tokens", None),
+        **task,
     )
 
 

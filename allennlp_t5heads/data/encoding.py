@@ -78,13 +78,16 @@ class SideEncoder:
     def unknown_characters(self, text: str) -> str:
         return self.tokenizer.unrepresentable(self._enough_of(text))
 
-    def _enough_of(self, text: str) -> str:
-        """A start that is well over the limit, since tokenizing takes 30 times a text's memory."""
+    def check_text(self, text: str) -> None:
         if len(text) > RECORD_LIMIT:
             raise too_long(f"The {self.side} {excerpt(text, 40)}")
         # Bytes that a terminal's encoding cannot decode arrive as lone surrogates.
         if SURROGATE.search(text):
             raise InputError(f"The {self.side} {text[:40]!a} is not valid UTF-8. Convert it.")
+
+    def _enough_of(self, text: str) -> str:
+        """A start that is well over the limit, since tokenizing takes 30 times a text's memory."""
+        self.check_text(text)
         enough = 2 * (self.max_tokens or TOKEN_LIMIT)
         size = 16 * enough
         while size < len(text) and len(self.tokenizer.encode([text[:size]])[0]) < enough:

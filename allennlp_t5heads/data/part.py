@@ -9,7 +9,8 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence
 from allennlp.data import Field
 
 from allennlp_t5heads.data.corruption import SpanCorruption
-from allennlp_t5heads.data.encoding import Encoded, SideEncoder
+from allennlp_t5heads.data.documents import Document, Frame, split
+from allennlp_t5heads.data.encoding import TOKEN_LIMIT, Encoded, SideEncoder
 from allennlp_t5heads.data.fields import TextInstance, TokenIdsField, UnsizedMetadataField
 from allennlp_t5heads.data.formats import Entry, FileFormat
 from allennlp_t5heads.data.lines import excerpt
@@ -23,6 +24,8 @@ from allennlp_t5heads.tokenization import TextTokenizer
 TRAINING, SCORING, PREDICTION = "training", "scoring", "prediction"
 
 _PRETRAINING_TOKENS = 512  # on each side of a corrupted window, where the task sets no limit
+# A longer sentence is cut into pieces, so that its translation fits the usual `max_steps`.
+_SENTENCE_TOKENS, _SENTENCE_BYTES = 160, 640
 _JSON_SCALAR = re.compile(r"-?[\d.]+|true|false")
 
 
@@ -40,6 +43,9 @@ class Part:
         self.sources = SideEncoder("source", tokenizer, task.source_max_tokens, model_name)
         self.targets = SideEncoder("target", tokenizer, task.target_max_tokens, model_name)
         self.whole_targets = SideEncoder("target", tokenizer, None, model_name)
+        self._openings = SideEncoder(
+            "source", tokenizer, task.source_max_tokens or TOKEN_LIMIT, model_name
+        )
         self.format = FileFormat(
             source_field=layout["source_field"],
             target_fields=as_list(layout["target_field"]),
@@ -92,7 +98,8 @@ class Part:
                 )
         pair = Pair("".join(segments), references, entry.line, entry.path, entry.part, segments)
         if self.corruption is None:
-            self.sources.check(self.segments(pair), entry.place)
+            if self.role != PREDICTION or self.frame(pair) is None:
+                self.sources.check(self.segments(pair), entry.place)
             self.targets.check(references[:needs_targets], entry.place)
         if self.role == TRAINING and needs_targets:
             return pair
@@ -119,7 +126,54 @@ class Part:
     def has_sentinels(self, side: Encoded) -> bool:
         return not self.tokenizer.sentinel_ids.isdisjoint(side.ids)
 
-    def prompt(self, pair: Pair, source: Encoded) -> Prompt:
+    def frame(self, pair: Pair) -> Optional[Frame]:
+        """None if the task answers this source in one piece."""
+        if self.task.split == "none" or self.task.target_labels or pair.choices or self.corruption:
+            return None
+        frame = Frame.of(self.task.source_prefix, pair.segments or [pair.source])
+        return frame if self.task.split or frame.translates else None
+
+    def document(self, pair: Pair) -> Optional[Document]:
+        """None also where splitting would change nothing."""
+        frame = self.frame(pair)
+        if frame is None:
+            return None
+        self.sources.check_text(frame.text)
+        before, text, after, _, language = frame
+        fixed = len(self.tokenizer.encode([before + after])[0])
+        room = _SENTENCE_BYTES if self.tokenizer.spec.model is None else _SENTENCE_TOKENS
+        limit = min(fixed + room, self.task.source_max_tokens or TOKEN_LIMIT)
+        if limit <= fixed:
+            raise InputError(
+                f"{excerpt(before + after)} leaves no room for a sentence within {limit} tokens. "
+                "Raise `source_max_tokens`, or set `split` to 'none'."
+            )
+
+        def fits(piece: str) -> bool:
+            if len(piece) > 32 * room:  # not worth tokenizing
+                return False
+            return len(self.tokenizer.encode([before + piece + after])[0]) <= limit
+
+        sentences, gaps = split(text, language, fits)
+        if sentences in ([], [text]):
+            return None
+        rows = self.sources.encode_and_warn([[before, each, after] for each in sentences])
+        return Document([row.ids for row in rows], gaps, any(row.was_cut for row in rows))
+
+    def prompts(self, pairs: Sequence[Pair], splits: bool = True) -> List[Prompt]:
+        """Warns of what is lost. A document loses nothing, though its own ids may be cut."""
+        documents = [self.document(pair) if splits else None for pair in pairs]
+        whole = [self.segments(pair) for pair, found in zip(pairs, documents) if found is None]
+        rows = iter(self.sources.encode_and_warn(whole))
+        return [
+            self.prompt(pair, self._opening(pair) if document else next(rows), document)
+            for pair, document in zip(pairs, documents)
+        ]
+
+    def _opening(self, pair: Pair) -> Encoded:
+        return self._openings.encode([self.segments(pair)])[0]
+
+    def prompt(self, pair: Pair, source: Encoded, document: Optional[Document] = None) -> Prompt:
         about: Dict[str, Any] = {
             "source": pair.source,
             "references": pair.references,
@@ -133,24 +187,31 @@ class Part:
             "target_prefix": pair.target_prefix,
             "carried": pair.carried or {},
             "source_truncated": source.was_cut,
+            "document": document,
             "keep_sentinels": self.task.writes_sentinels or self.has_sentinels(source),
             "blank": not (pair.source.strip() or pair.tokens),
         }
         return Prompt(source.ids, about)
 
-    def instance(self, pair: Pair, sides: Sequence[Encoded], longest: List[int]) -> TextInstance:
-        """`sides` are the source and, if there is one, the target."""
+    def instance(
+        self, prompt: Prompt, targets: Sequence[Encoded], longest: List[int], filler: bool = False
+    ) -> TextInstance:
+        """`targets` holds the target, if there is one."""
+        sides = prompt.ids, *(target.ids for target in targets)
         fields: Dict[str, Field] = {
-            name: TokenIdsField(side.ids, self.tokenizer.pad_id)
-            for name, side in zip(("source_tokens", "target_tokens"), sides)
+            name: TokenIdsField(ids, self.tokenizer.pad_id)
+            for name, ids in zip(("source_tokens", "target_tokens"), sides)
         }
-        about = self.prompt(pair, sides[0]).about
-        about.update(tokenizer=self.tokenizer.fingerprint, longest=longest, filler=pair.filler)
+        about = prompt.about
+        about.update(tokenizer=self.tokenizer.fingerprint, longest=longest, filler=filler)
         return TextInstance({**fields, "metadata": UnsizedMetadataField(about)})
 
     def encode(self, pairs: Sequence[Pair]) -> List[Sequence[Encoded]]:
-        """The sides of each pair."""
-        sides = [self.sources.encode(list(map(self.segments, pairs)))]
+        """The sides of each pair. Prediction gets no ids for a source that it may split."""
+        is_split = [self.role == PREDICTION and bool(self.frame(pair)) for pair in pairs]
+        whole = [self.segments(pair) for pair, skip in zip(pairs, is_split) if not skip]
+        rows = iter(self.sources.encode(whole))
+        sides = [[Encoded([], False) if skip else next(rows) for skip in is_split]]
         if self.needs_targets:
             sides.append(self.targets.encode([pair.references[:1] for pair in pairs]))
         return list(zip(*sides))
@@ -158,7 +219,15 @@ class Part:
     def instances(self, pairs: Sequence[Pair], longest: List[int]) -> List[TextInstance]:
         if self.corruption is not None:
             return [self._corrupted(self.corruption, pair, longest) for pair in pairs]
-        return [self.instance(*row, longest) for row in zip(pairs, self.encode(pairs))]
+        instances = []
+        for pair, (source, *targets) in zip(pairs, self.encode(pairs)):
+            if not source.ids:
+                (prompt,) = self.prompts([pair])
+            else:
+                document = None if self.role == TRAINING else self.document(pair)
+                prompt = self.prompt(pair, source, document)
+            instances.append(self.instance(prompt, targets, longest, pair.filler))
+        return instances
 
     def _corrupted(self, spans: SpanCorruption, pair: Pair, longest: List[int]) -> TextInstance:
         """Training draws other spans in each epoch, and scoring always the same."""
@@ -167,7 +236,8 @@ class Part:
         if not is_fresh:
             source, target = self.tokenizer.decode(sides, keep_sentinels=True)
             pair = pair._replace(source=source, references=[target])
-        instance = self.instance(pair, [Encoded(ids, False) for ids in sides], longest)
+        first, second = (Encoded(ids, False) for ids in sides)
+        instance = self.instance(self.prompt(pair, first), [second], longest, pair.filler)
         instance.redraw = draw if is_fresh else None
         return instance
 

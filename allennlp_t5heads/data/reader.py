@@ -1,6 +1,8 @@
 """The `t5heads` dataset reader: turns files and single records into what the model reads."""
 
 import copy
+import logging
+from collections import Counter
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -12,6 +14,7 @@ from allennlp_t5heads.checkpoints import tokenizer_and_task
 from allennlp_t5heads.checkpoints.bundle import write_base_task
 from allennlp_t5heads.data import mixing
 from allennlp_t5heads.data.corruption import windows
+from allennlp_t5heads.data.documents import split
 from allennlp_t5heads.data.formats import Entry
 from allennlp_t5heads.data.lines import DEFAULT_ENCODING
 from allennlp_t5heads.data.pairs import Pair, Prompt, grouped, in_chunks
@@ -20,6 +23,8 @@ from allennlp_t5heads.data.paths import as_list, named_paths, plain
 from allennlp_t5heads.data.routing import Parts
 from allennlp_t5heads.data.summary import Summary
 from allennlp_t5heads.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 Input = Union[str, Dict[str, Any], Pair]  # a text, a record, or what `pairs` yields
 
@@ -53,6 +58,7 @@ class T5HeadsReader(DatasetReader):
         no_answer: Any = _INHERITED,
         sheet: Optional[str] = None,
         writes_sentinels: Any = _INHERITED,
+        split: Any = _INHERITED,
     ) -> None:
         super().__init__(
             max_instances=max_instances,
@@ -70,6 +76,7 @@ class T5HeadsReader(DatasetReader):
             target_labels=target_labels,
             source_max_tokens=source_max_tokens,
             target_max_tokens=target_max_tokens,
+            split=split,
             no_answer=no_answer,
             writes_sentinels=writes_sentinels,
             parts=parts,
@@ -92,6 +99,8 @@ class T5HeadsReader(DatasetReader):
         self._summaries: Dict[Tuple, Summary] = {}
         self._met_parts: Set[Optional[str]] = set()
         self._met_sentinels = False  # in a target whose source has no gap for them to name
+        # For each part, how many sources that it would translate have several sentences, or not.
+        self._met_units: "Counter[Tuple[Optional[str], bool]]" = Counter()
         make = partial(Part, role=role, tokenizer=self.tokenizer, model_name=self._model_name)
         self.parts = Parts(self.task, given, make)
 
@@ -127,10 +136,22 @@ class T5HeadsReader(DatasetReader):
     def learn_task(self, training_data: Any) -> Dict[str, Any]:
         """The keys of the task that only its data can tell. The run's folder keeps them."""
         self.summarize(training_data)
-        keys = {"writes_sentinels": True} if self._met_sentinels else {}
+        keys: Dict[str, Any] = {"writes_sentinels": True} if self._met_sentinels else {}
+        for name in dict.fromkeys(name for name, _ in self._met_units):
+            # In corpora of sentences, up to a tenth of the rows have two.
+            if 3 * self._met_units[name, True] > self._met_units[name, False]:
+                logger.info("Many sources have several sentences, so the model will split none.")
+                own = keys.setdefault("parts", {}).setdefault(name, {}) if name else keys
+                own["split"] = "none"
         if keys and self.serialization_dir and self._place()[0] == 0:
             write_base_task(Path(self.serialization_dir), self._inherited.updated(keys))
         return keys
+
+    def knowing(self, learnt: Dict[str, Any]) -> "T5HeadsReader":
+        """A copy whose model's task has what `learn_task` found."""
+        reader = copy.copy(self)
+        reader._inherited = self._inherited.updated(learnt)
+        return reader.updated()
 
     def for_evaluation(self) -> "T5HeadsReader":
         """A copy that reads each part once, and takes rows of one source for one example."""
@@ -165,14 +186,13 @@ class T5HeadsReader(DatasetReader):
         texts = map(self.parts[pair.part].target_text, as_list(target))
         return pair._replace(references=list(texts))
 
-    def prompts(self, sources: Sequence[Input]) -> List[Prompt]:
-        """With the prefix and the template, within the task's limit. Warns of what is lost."""
+    def prompts(self, sources: Sequence[Input], splits: bool = False) -> List[Prompt]:
+        """With the prefix and the template, within the task's limit. Warns of what is lost.
 
-        def encode(part: Part, pairs: List[Pair]) -> Iterator[Prompt]:
-            rows = part.sources.encode_and_warn(list(map(part.segments, pairs)))
-            return map(part.prompt, pairs, rows)
-
-        return self.parts.map(encode, list(map(self.to_pair, sources)))
+        With `splits`, they are for a search, which follows the task's `split`.
+        """
+        pairs = list(map(self.to_pair, sources))
+        return self.parts.map(partial(Part.prompts, splits=splits), pairs)
 
     def encode_sources(self, texts: Sequence[Input]) -> List[List[int]]:
         return [list(prompt.ids) for prompt in self.prompts(texts)]
@@ -196,9 +216,10 @@ class T5HeadsReader(DatasetReader):
         """An instance for a source and, if given, a target or a list of references."""
         pair = self.with_target(self.to_pair(source), target)
         part = self.parts[pair.part]
-        sides = part.sources.encode_and_warn([part.segments(pair)])
-        sides += part.targets.encode_and_warn([[text] for text in pair.references[:1]])
-        return part.instance(pair, sides, [*(len(side.ids) for side in sides), 0][:2])
+        (prompt,) = part.prompts([pair], self._role != TRAINING or not pair.references)
+        targets = part.targets.encode_and_warn([[text] for text in pair.references[:1]])
+        source_length = 0 if prompt.about["document"] else len(prompt.ids)
+        return part.instance(prompt, targets, [source_length, sum(len(t.ids) for t in targets)])
 
     def summarize(self, data_path: Any) -> List[Summary]:
         """Check the whole of each part, and log what was found. Each is read for this only once."""
@@ -234,11 +255,20 @@ class T5HeadsReader(DatasetReader):
                     summary.sides[index].add(text, side, pair)
                     self._longest[index] = max(self._longest[index], len(side.ids))
                 self._met_sentinels |= [part.has_sentinels(side) for side in sides] == [False, True]
+            self._count_units(chunk)
         if part.corruption is not None:
             window = part.corruption.window
             self._longest[:] = map(max, self._longest, part.corruption.lengths(window))
             summary.notes.append(f"Each pair is made from {window} tokens of running text.")
         return summary
+
+    def _count_units(self, pairs: Sequence[Pair]) -> None:
+        for pair in pairs if self._role == TRAINING else ():
+            part = self.parts[pair.part]
+            frame = part.frame(pair) if part.task.split is None else None
+            if frame is not None:
+                sentences, _ = split(frame.text, frame.language)
+                self._met_units[pair.part if self.task.parts else None, len(sentences) > 1] += 1
 
     def pairs(self, path: Any) -> Iterator[Pair]:
         """All the pairs of a data path as text, without the prefix."""

@@ -35,6 +35,7 @@ class Output(NamedTuple):
     truncated: bool
     token_log_probs: Optional[List[float]] = None  # one for each of `tokens`
     source_truncated: bool = False
+    problems: Sequence[str] = ()  # "unknown_token", "repeating"
 
 
 class Hypothesis(NamedTuple):

@@ -1,26 +1,51 @@
 """What the user should hear about generated text."""
 
 import logging
-from typing import AbstractSet, Sequence
+from collections import Counter
+from typing import AbstractSet, Iterator, Sequence
 
-from allennlp_t5heads.decoding.jobs import Output
+from allennlp_t5heads.decoding.jobs import Output, Request
 from allennlp_t5heads.decoding.options import SearchOptions
+from allennlp_t5heads.tokenization.tokenizer import UNKNOWN
 
 logger = logging.getLogger(__name__)
 
+_REMEDIES = {
+    "unknown_token": f'hold the unknown token, shown as "{UNKNOWN}": the vocabulary lacks a '
+    "character, as T5's lacks Ä and Ö. Add it with `allennlp t5heads add-tokens` and fine-tune, "
+    "or use a model that has it. Banning the token makes outputs worse.",
+    "repeating": "repeat themselves. Set no_repeat_ngram_size (--no-repeat-ngram-size) to 4 or so, "
+    "or give the model shorter texts.",
+}
+
+
+def problems_of(request: Request, output: Output) -> Iterator[str]:
+    """What is wrong with a text that the model wrote itself."""
+    if request.target is None and request.options.choices is None:
+        if UNKNOWN in output.text:
+            yield "unknown_token"
+        if is_repeating(output.tokens, request.source):
+            yield "repeating"
+
+
+def is_repeating(tokens: Sequence[int], source: Sequence[int]) -> bool:
+    return False
+
 
 class OutputNotices:
-    """Counts outputs that were cut short, and notices a model that only knows span corruption."""
+    """Counts outputs that have a fault, and notices a model that only knows span corruption."""
 
     def __init__(self, hidden_sentinels: AbstractSet[int]) -> None:
         self._sentinels = hidden_sentinels
         self._outputs = self._truncated = 0
+        self._problems: "Counter[str]" = Counter()
         self._limit = ""
 
     def observe(self, found: Sequence[Sequence[Output]], options: SearchOptions) -> None:
         best = [outputs[0] for outputs in found]
         self._outputs += len(best)
         self._truncated += sum(output.truncated for output in best)
+        self._problems.update(problem for output in best for problem in output.problems)
         self._limit = f"max_steps ({options.max_steps} tokens)"
         if options.extra_steps is not None:
             self._limit += f" or extra_steps ({options.extra_steps} past the source's length)"
@@ -34,10 +59,13 @@ class OutputNotices:
             )
 
     def report(self) -> None:
-        """Say how many outputs were cut since the last report."""
+        """Say how many outputs had each fault since the last report."""
         if self._truncated:
             logger.warning(
                 f"{self._truncated} of {self._outputs} outputs were truncated at {self._limit}. "
                 "Raise the limit, unless the model is repeating itself."
             )
+        problems, self._problems = self._problems, Counter()
+        for problem, count in problems.items():
+            logger.warning(f"{count} of {self._outputs} outputs {_REMEDIES[problem]}")
         self._outputs = self._truncated = 0

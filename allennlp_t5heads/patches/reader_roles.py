@@ -19,7 +19,7 @@ def build_training(stock: Callable, cls: type, *args: Any, **keys: Any) -> Any:
         keys["dataset_reader"] = reader = reader.with_parts_of(data)
         learnt = reader.learn_task(data)
     if _is_ours(scoring):
-        scoring = scoring.with_parts_of(data).updated(**learnt).for_evaluation()
+        scoring = scoring.with_parts_of(data).knowing(learnt).for_evaluation()
         for path in filter(None, map(keys.get, ("validation_data_path", "test_data_path"))):
             scoring.summarize(path)
         keys["validation_dataset_reader"] = scoring

@@ -1,0 +1,130 @@
+"""A text as its sentences and what stands between them, and their outputs as one text again."""
+
+from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+
+import regex
+import sentencex
+
+Span = Tuple[int, int]
+
+# T5's instruction or MADLAD's tag. A query is not written sentence by sentence.
+_INSTRUCTION = regex.compile(
+    r"\s*(?:translate (?:from )?(?:(?<language>\w+) )?[\w ()-]{0,40}?to (?!sql)[\w ()-]{1,40}:"
+    r"|<2[a-z]{2,3}(?:[_-]\w+)*>)",
+    regex.IGNORECASE,
+)
+_AFTER_INSTRUCTION = regex.compile(r"\s*\n| ?")
+# Where the instruction names one of these, its abbreviations count in place of English ones.
+_LANGUAGES = dict(
+    pair.split(":")
+    for pair in """arabic:ar bulgarian:bg catalan:ca danish:da dutch:nl finnish:fi french:fr
+    german:de greek:el hindi:hi italian:it polish:pl portuguese:pt russian:ru slovak:sk spanish:es
+    """.split()
+)
+_LINE = regex.compile(r"[^\n\r\v\f\x85\u2028\u2029]+")
+_MARGIN = regex.compile(r"(?:\s|[-*#>\u2022]+\s)*+")  # indentation, and a list's marks
+_LETTER = regex.compile(r"\p{L}")
+_QUOTE = regex.compile('["\u201c\u201d\u201e\xab\xbb]')
+_CLOSING = regex.compile(r'["\u201c\u201d\xab\xbb]++(?=\s|$)| ?\xbb(?=\s|$)|\u201d')
+_GOES_ON = regex.compile(r"\s*\p{Ll}")
+# Where to cut a long sentence, best first: after a clause, a word or a whole character.
+_CUTS = [regex.compile(p) for p in (r"[,;:]\s|[\u3001\uff0c\uff1b]", r"\s", r"\X")]
+_UNSPACED_END = regex.compile(
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\u3001\u3002\u30fc\uff01\uff0c\uff1f]\P{L}*$"
+)
+_WINDOW = 1000  # characters; on Python 3.8, sentencex takes the square of a text's length
+
+
+class Frame(NamedTuple):
+    """A source in three parts. Each sentence of `text` is read between the other two."""
+
+    before: str
+    text: str
+    after: str
+    translates: bool  # `before` is an instruction to translate, and nothing more
+    language: str
+
+    @classmethod
+    def of(cls, prefix: str, segments: Sequence[str]) -> "Frame":
+        """The text is a template's last field, without an instruction that was typed into it."""
+        *first, text, after = segments if len(segments) > 1 else [*segments, ""]
+        before = prefix + "".join(first)
+        source = before + text
+        found = _INSTRUCTION.match(source)
+        if found is None:
+            return cls(before, text, after, False, "en")
+        if found.end() > len(before):
+            start = _AFTER_INSTRUCTION.match(source, found.end()).end()
+            before, text = source[:start], source[start:]
+        language = _LANGUAGES.get((found["language"] or "").lower(), "en")
+        return cls(before, text, after, not before[found.end() :].strip(), language)
+
+
+class Document(NamedTuple):
+    sources: List[Sequence[int]]  # of its sentences, each in its frame
+    gaps: List[str]  # before each sentence, and after the last
+    was_cut: bool = False  # only where the limit has no room for a single character
+
+    def continued(self, index: int, output: str) -> str:
+        """The output of a sentence, and what follows it. Its own script decides on a space."""
+        gap = self.gaps[index + 1]
+        if index + 1 < len(self.sources) and not gap.strip(" "):
+            gap = "" if _UNSPACED_END.search(output[-40:]) else gap or " "
+        return output + gap
+
+    def joined(self, outputs: Sequence[str]) -> str:
+        return self.gaps[0] + "".join(self.continued(*each) for each in enumerate(outputs))
+
+
+def split(
+    text: str, language: str = "en", fits: Optional[Callable[[str], bool]] = None
+) -> Tuple[List[str], List[str]]:
+    """The sentences, in pieces that `fit`, and the gaps around them. Together they are the text.
+
+    A line break ends a sentence. What has no letter, such as a list's number, is part of a gap.
+    """
+    spans: List[Span] = []
+    for line in _LINE.finditer(text):
+        start = line.start()
+        for end in _sentence_ends(line[0], language):
+            spans += _pieces(text, start, line.start() + end, fits or bool)
+            start = line.start() + end
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    gaps = [text[start:end] for start, end in zip(edges[::2], edges[1::2])]
+    return [text[start:end] for start, end in spans], gaps
+
+
+def _sentence_ends(line: str, language: str) -> Iterator[int]:
+    # sentencex takes a quotation for one sentence, however long, so it is not shown the marks.
+    plain, start = _QUOTE.sub(" ", line), 0
+    while start < len(line):
+        window, place, ends = plain[start : start + _WINDOW], 0, []
+        # It may trim what it returns, so only the places are taken from it.
+        for sentence in filter(None, map(str.strip, sentencex.segment(language, window))):
+            if sentence in window[place:]:
+                place = window.index(sentence, place) + len(sentence)
+                ends.append(start + place)
+        for end in ends[:-1]:
+            closing = _CLOSING.match(line, end)
+            if not (closing and _GOES_ON.match(line, closing.end())):
+                yield closing.end() if closing else end
+        if start + _WINDOW >= len(line):
+            break
+        start = ends[-2] if len(ends) > 1 else start + _WINDOW // 2
+    yield len(line)
+
+
+def _pieces(text: str, start: int, end: int, fits: Callable[[str], bool]) -> List[Span]:
+    """Halves a sentence until each piece fits."""
+    start = _MARGIN.match(text, start, end).end()
+    piece = text[start:end].rstrip()
+    if not _LETTER.search(piece):
+        return []
+    end, middle, reach = start + len(piece), len(piece) // 2, min(len(piece) // 3 + 1, _WINDOW)
+    for pattern in () if fits(piece) else _CUTS:
+        near = pattern.finditer(piece, max(middle - reach, 0), middle + reach)
+        cuts = [found.end() for found in near if found.end() < len(piece)]
+        if cuts:
+            cut = start + min(cuts, key=lambda place: abs(place - middle))
+            return _pieces(text, start, cut, fits) + _pieces(text, cut, end, fits)
+    return [(start, end)]
