@@ -2,6 +2,7 @@
 # make demo           fine-tune flan-t5-small on examples/, or on TRAIN=train.tsv DEV=dev.tsv
 # make test           style, types and tests, on both stacks
 # make test-newest    the tests on the newest release of every library
+# make test-processors    the AVX-512 and NEON kernels, emulated
 # make bench          DATA=folder: speed and memory against transformers and CTranslate2
 
 PYTHON ?= python3
@@ -17,7 +18,7 @@ ALLENNLP = --no-deps allennlp==2.10.1 allennlp-models==2.10.1
 CLASSIC_TESTS = $(shell grep '^tests/' tests/classic.txt)
 ONE_THREAD = OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false
 
-.PHONY: setup demo test lint test-current test-classic test-newest bench
+.PHONY: setup demo test lint test-current test-classic test-newest test-processors bench
 
 setup: .venv/.installed
 
@@ -71,6 +72,12 @@ test-newest:
 	$(NEWEST)/bin/python -m uv pip install --upgrade -e '.[test]'
 	$(NEWEST)/bin/python -m uv pip install $(ALLENNLP)
 	$(ONE_THREAD) $(NEWEST)/bin/python -m pytest -q $(or $(TESTS),--numprocesses=2 --dist=loadfile)
+
+# It needs qemu-aarch64 and aarch64-linux-gnu-gcc.
+test-processors: setup
+	for kernels in avx512 neon; do \
+	    TEST_ENGINE=$$kernels .venv/bin/python -m pytest -q tests/engine/test_against_modules.py || exit; \
+	done
 
 bench: setup
 	@test -n "$(DATA)" || { echo "Say where the data is: make bench DATA=folder" >&2; exit 2; }

@@ -12,7 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from allennlp_t5heads.engine import library
+
 CHECKOUT = Path(__file__).parents[1]
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
 # One process for several commands, because each start costs seconds.
 RUN_COMMANDS = """
@@ -21,7 +24,7 @@ from allennlp.commands import main
 for arguments in json.loads(sys.argv[1]):
     sys.argv[1:] = arguments
     main()
-print(sys.modules["allennlp_t5heads"].__file__)
+print(sys.modules["allennlp_t5heads.engine.library"].chosen_library().calls._name)
 """
 
 
@@ -38,12 +41,12 @@ def files_under(folder):
     return {path.relative_to(folder).as_posix() for path in paths}
 
 
-def install(requirement, folder):
+def install(requirement, folder, **variables):
     """Returns the new environment's site-packages. It borrows the dependencies of this one."""
     venv.create(folder, symlinks=True)
     pip = [sys.executable, "-m", "pip", "install", *OFFLINE, "--no-compile"]
     site = next(folder.glob("lib/*/site-packages"))
-    run(*pip, "--target", site, requirement)
+    run(*pip, "--target", site, requirement, env={**os.environ, **variables})
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     return site
 
@@ -56,7 +59,7 @@ def source(tmp_path_factory):
         if path.is_file():
             shutil.copy(path, copy)
     for name in ("allennlp_t5heads", "training_configs"):
-        shutil.copytree(CHECKOUT / name, copy / name)
+        shutil.copytree(CHECKOUT / name, copy / name, ignore=shutil.ignore_patterns("*.so"))
     return copy
 
 
@@ -107,15 +110,32 @@ def test_make_setup_chooses_a_stack_or_stops_at_once(tmp_path, version, system, 
 
 def test_a_wheel_holds_the_hook_the_configs_and_every_file_of_the_package(wheel, needed_files):
     with zipfile.ZipFile(wheel) as archive:
-        assert {name for name in archive.namelist() if ".dist-info/" not in name} == needed_files
+        names = {name for name in archive.namelist() if ".dist-info/" not in name}
+    built = {Path(name).name.partition(".")[0] for name in names - needed_files}
+    assert names > needed_files and set(library.available()) <= built <= set(library.KERNELS)
+    assert "-cp38-abi3-" in wheel.name
 
 
-def test_a_git_url_installs_the_same_files(source, needed_files, tmp_path):
+def test_a_git_url_installs_and_predicts_without_a_compiler(
+    source, needed_files, tiny_checkpoint, tmp_path
+):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     run(*git, "init")
     run(*git, "add", ".")
     run(*git, "commit", "--no-gpg-sign", "--message", "All")
-    assert files_under(install(f"git+{source.as_uri()}", tmp_path / "venv")) >= needed_files
+    site = install(f"git+{source.as_uri()}", tmp_path / "venv", CC="no-such-compiler")
+    assert files_under(site) >= needed_files and not list(site.rglob("*.so"))
+    generate = ["-m", "allennlp_t5heads", "t5heads", "generate", tiny_checkpoint, "-"]
+    result = subprocess.run(
+        [tmp_path / "venv" / "bin" / "python", *generate, "--choices", "Ein Hund"],
+        input="A dog.\nThe dog.\n",
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        env=ENVIRONMENT,
+    )
+    assert result.stdout == "Ein Hund\n" * 2
+    assert result.stderr.count("engine is not built") == 1 and "Install gcc" in result.stderr
 
 
 def test_an_installed_wheel_trains_from_a_shipped_config_and_predicts(
@@ -132,8 +152,8 @@ def test_an_installed_wheel_trains_from_a_shipped_config_and_predicts(
     data = {"MODEL": str(tiny_checkpoint), "TRAIN": str(pairs_file), "DEV": str(pairs_file)}
     python = tmp_path / "venv" / "bin" / "python"
     printed = run(
-        python, "-c", RUN_COMMANDS, json.dumps(commands), cwd=tmp_path, env={**os.environ, **data}
+        python, "-c", RUN_COMMANDS, json.dumps(commands), cwd=tmp_path, env={**ENVIRONMENT, **data}
     )
-    assert printed.splitlines()[-1] == str(site / "allennlp_t5heads" / "__init__.py")
+    assert Path(printed.splitlines()[-1]).parent == site / "allennlp_t5heads" / "engine"
     prediction = json.loads((tmp_path / "out.jsonl").read_text(encoding="utf-8"))
     assert 1 <= len(prediction["predictions"]) <= 4

@@ -97,22 +97,36 @@ def test_training_takes_the_steps_that_it_takes_on_the_cpu(
 
 SEARCHES = {
     "greedy": {"beam_size": 1},
-    "beam": {"beam_size": 3},
-    "sampler": {"beam_size": 1, "sampler": {"type": "top-p", "p": 0.5}},
-    "constraint": {"constraints": [{"type": "repeated-ngram-blocking", "ngram_size": 2}]},
+    "beam": {"beam_size": 3, "n_best": 3},
+    "sample": {"top_p": 0.9, "seed": 0, "n_best": 2},
+    "penalty": {"beam_size": 2, "repetition_penalty": 3.0},
+    "rules": {"beam_size": 2, "banned": ["e"], "min_steps": 4, "target_prefixes": "Das"},
+    "choices": {"choices": ["Das Haus", "Das Wasser", "Ein Hund"], "n_best": 2},
 }
 
 
-@pytest.mark.parametrize("name", SEARCHES)
-def test_search_writes_the_same_text(name):
+def test_each_search_finds_what_it_finds_on_the_cpu(tiny_checkpoint):
+    def results(cuda_device):
+        predictor = T5HeadsPredictor.load(tiny_checkpoint, cuda_device=cuda_device)
+        found = [
+            predictor.search(SOURCES[:3], max_steps=6, batch_size=2, **keys)
+            for keys in SEARCHES.values()
+        ]
+        outputs = [[output for own in search for output in own] for search in found]
+        return [str([out.tokens for out in own]) for own in outputs], [
+            out.score for own in outputs for out in own
+        ]
+
     with second_device() as device:
-        archive = load_archive(ARCHIVE, 0, {"model.beam_search": SEARCHES[name]})
-        assert T5HeadsPredictor.from_archive(archive).generate(SOURCES, batch_size=3) == TARGETS
+        tokens, scores = results(0)
     assert_ran_on(device)
+    expected = results(-1)
+    assert tokens == expected[0] and scores == pytest.approx(expected[1], abs=1e-3)
+    assert len(set(tokens)) == len(SEARCHES)
 
 
 @pytest.mark.parametrize("beam_size", [1, 2])
-def test_decoding_seldom_waits_for_the_host(beam_size):
+def test_decoding_waits_for_the_host_once_a_step(beam_size):
     def reads(steps):
         search = {"beam_size": beam_size, "min_steps": steps - 1, "max_steps": steps}
         with second_device() as device:
@@ -121,7 +135,7 @@ def test_decoding_seldom_waits_for_the_host(beam_size):
         return device.reads
 
     in_16_more_steps = reads(20) - reads(4)
-    assert sum(in_16_more_steps.values()) <= 8, in_16_more_steps
+    assert sum(in_16_more_steps.values()) == 16, in_16_more_steps
 
 
 def test_a_model_that_has_searched_can_move():

@@ -13,6 +13,10 @@ from allennlp_t5heads.layers.linear import Linear
 @pytest.mark.parametrize("count", [1, 5, 64, 65, 131])
 def test_every_route_gives_the_same_product(count, has_bias, onednn_leads, monkeypatch):
     monkeypatch.setattr(kernels, "_ONEDNN_LEADS_ON_MANY_ROWS", onednn_leads)
+    has_onednn = torch.__version__ >= "2" and torch.backends.mkldnn.is_available()
+    assert kernels.prefers_onednn(torch.zeros(500, 300)) == has_onednn
+    calls, product = [], kernels._onednn_product
+    monkeypatch.setattr(kernels, "_onednn_product", lambda *args: calls.append(1) or product(*args))
     torch.manual_seed(0)
     layer, rows = Linear(300, 500, has_bias), torch.randn(count, 300, requires_grad=True)
     operands, upstream = [rows, *layer.parameters()], torch.randn(count, 500)
@@ -21,3 +25,5 @@ def test_every_route_gives_the_same_product(count, has_bias, onednn_leads, monke
         for result in (layer(rows), F.linear(*operands))
     )
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3)
+    forward, backward = onednn_leads or (count <= 64 and not has_bias), onednn_leads
+    assert len(calls) == has_onednn * (forward + backward)

@@ -1,5 +1,8 @@
 """Bans, choices, prefixes and labels, against brute force."""
 
+import itertools
+from collections import Counter
+
 import pytest
 import torch
 
@@ -7,6 +10,7 @@ from allennlp_t5heads import T5HeadsPredictor
 from allennlp_t5heads.decoding import choices
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import Tokens
+from support.scoring import score_ids
 from support.searches import best_tokens, next_log_probs
 from support.texts import SENTENCES
 
@@ -29,7 +33,7 @@ def greedy_without(predictor, text, banned, steps):
 
 
 @pytest.mark.parametrize("family", ["t5_v1_1", "byt5"])
-def test_a_ban_holds_however_its_text_is_split(make_checkpoint, family):
+def test_a_ban_holds_however_its_text_is_split(make_checkpoint, family, each_runner):
     predictor = T5HeadsPredictor.load(make_checkpoint(family))
     free = [text.replace("\ufffd", " ").strip() for text in predictor.generate(TEXTS, 1, 12)]
     # Cuts that ignore the tokens' edges, from texts that the model wants to write.
@@ -42,12 +46,55 @@ def test_a_ban_holds_however_its_text_is_split(make_checkpoint, family):
         assert not any(phrase in text for phrase in banned for text in texts)
 
 
-def test_a_wide_beam_ranks_all_choices_as_their_scores_do(predictor):
-    found = predictor.search(TEXTS, choices=CHOICES, beam_size=8, n_best=8, length_penalty=0)
+def likelihoods(predictor, text, choices):
+    """By the training loss, which shares nothing with the walk."""
+    (source,), targets = (
+        predictor.reader.encode_sources([text]),
+        predictor.model.tokenizer.encode(choices),
+    )
+    return dict(zip(choices, score_ids(predictor, [source] * len(choices), targets)))
+
+
+@pytest.mark.parametrize("n_best", [1, 7, 300])
+def test_the_likeliest_choices_are_found_whatever_the_beam_and_steps(
+    predictor, n_best, each_runner
+):
+    words = ["Das", "Haus", "ist", "klein", "Hund"]
+    many = [" ".join(own) for n in (2, 3) for own in itertools.product(words, repeat=n)]
+    found = predictor.search(TEXTS[:3], choices=many, beam_size=1, max_steps=1, n_best=n_best)
     for text, outputs in zip(TEXTS, found):
-        scores = dict(zip(CHOICES, predictor.score([text] * 5, CHOICES)))
-        assert [output.text for output in outputs] == sorted(scores, key=scores.get, reverse=True)
-        assert {out.text: out.log_prob for out in outputs} == pytest.approx(scores, abs=1e-3)
+        scores = likelihoods(predictor, text, many)
+        assert [out.text for out in outputs] == sorted(scores, key=scores.get)[::-1][:n_best]
+        assert [out.score for out in outputs] == pytest.approx(
+            [scores[out.text] for out in outputs], abs=1e-3
+        )
+
+
+def test_choosing_costs_what_the_job_needs(predictor, steps):
+    def cost(labels, **how):
+        steps.clear()
+        predictor.generate(["a"], choices=labels, **how) if how else predictor.classify(
+            ["a"], labels
+        )
+        rows = [row for step in steps for row in step]
+        return len(rows), max(max(row.path) for row in rows)
+
+    words = SENTENCES[1].split() + SENTENCES[5].split()
+    many = [" ".join(own) for own in itertools.product(words, repeat=3)]
+    (ranking, _), (choosing, _) = cost(many), cost(many, extra_steps=3)
+    assert choosing < ranking / 2
+    long = [f"{text} {' '.join(SENTENCES[:4])}" for text in many[:160]]
+    rows, columns = cost(long)
+    longest = max(map(len, predictor.model.tokenizer.encode(long)))
+    assert rows > 50 * longest and columns < longest + 160
+
+
+def test_a_sampled_choice_is_drawn_by_its_probability(predictor):
+    scores = torch.tensor(list(likelihoods(predictor, "a", CHOICES).values()))
+    (outputs,) = predictor.search(["a"], choices=CHOICES, temperature=20, n_best=1000, seed=0)
+    counts = Counter(output.text for output in outputs)
+    shares = [counts[choice] / 1000 for choice in CHOICES]
+    assert shares == pytest.approx((scores / 20).softmax(0).tolist(), abs=0.05) and min(shares) > 0
 
 
 @pytest.mark.parametrize("search", SEARCHES, ids=str)

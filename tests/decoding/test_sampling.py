@@ -60,13 +60,13 @@ def assert_drawn_from(tokens, probabilities):
     [
         {"temperature": 1.0},
         {"temperature": 0.5, "top_k": 7},
-        {"top_p": 0.7},
+        {"top_p": 0.3},
         {"temperature": 1.5, "top_k": 200, "top_p": 0.8},
     ],
     ids=str,
 )
 def test_frequencies_are_those_of_transformers_filters(keys):
-    logits = 2 * torch.randn(1, 300, generator=torch.Generator().manual_seed(0))
+    logits = torch.randn(1, 300, generator=torch.Generator().manual_seed(0))
     generators = [numpy.random.default_rng(seed) for seed in range(4000)]
     tokens = [draw(logits[0].numpy(), SearchOptions(**keys), random) for random in generators]
     assert_drawn_from(tokens, warped(logits, **keys))

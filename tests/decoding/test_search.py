@@ -8,6 +8,7 @@ import torch
 from allennlp.nn.beam_search import BeamSearch, Constraint, FinalSequenceScorer
 
 from allennlp_t5heads import T5HeadsModule, T5HeadsPredictor
+from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.settings import GnmtScorer, SearchSettings
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import Tokens
@@ -65,15 +66,16 @@ class ReversedSearch(BeamSearch):
     ],
     ids=str,
 )
-def test_every_beam_is_allennlps(tiny_checkpoint, keys):
+def test_every_beam_is_allennlps(tiny_checkpoint, keys, each_runner):
     predictor = with_block(tiny_checkpoint, max_steps=20, **keys)
+    predictor.model.t5.lm_head.weight.data[1] *= 1.2  # so that even the best outputs end early
     tokens, scores = by_allennlp(predictor, TEXTS)
-    # Five at a time, so that sentences leave batches and the last ones are pooled.
+    # Five at a time, so that sentences of all ages share a step.
     found = predictor.search(TEXTS, batch_size=5, n_best=keys["beam_size"])
     assert [[output.tokens for output in outputs] for outputs in found] == tokens
     ours = torch.tensor([[output.score for output in outputs] for outputs in found])
     torch.testing.assert_close(ours, scores, atol=1e-4, rtol=1e-5)
-    assert len({len(output.tokens) for outputs in found for output in outputs}) > 1
+    assert len(set(map(len, best_tokens(found)))) > 1
     assert all(out.truncated == (out.tokens[-1] != 1) for outputs in found for out in outputs)
 
 
@@ -109,12 +111,15 @@ def test_greedy_tokens_are_transformers(predictor, tiny_checkpoint, options):
     ],
     ids=str,
 )
-def test_log_prob_is_the_models_whatever_steered_the_search(predictor, options):
+def test_log_prob_is_the_models_whatever_steered_the_search(predictor, options, each_runner):
     found = predictor.search(TEXTS[:4], max_steps=12, **options)
     for source, outputs in zip(predictor.reader.encode_sources(TEXTS), found):
         targets = [output.tokens for output in outputs]
         expected = score_ids(predictor, [source] * len(outputs), targets)
         assert [output.log_prob for output in outputs] == pytest.approx(expected, abs=1e-3)
+        for output in outputs:
+            assert len(output.token_log_probs) == len(output.tokens)
+            assert sum(output.token_log_probs) == pytest.approx(output.log_prob)
         assert len(outputs) == options.get("n_best", 1)
         assert sorted(outputs, key=lambda output: -output.score) == outputs
         if "length_penalty" in options:
@@ -158,6 +163,9 @@ def test_a_stream_joins_to_the_whole_text(make_checkpoint, family, options):
         ({"beam_size": 2.5}, "beam_size is 2.5"),
         ({"banned": "word"}, "banned is 'word', but must be a list"),
         ({"choices": []}, "one or more texts"),
+        ({"num_beams": 2}, "Did you mean beam_size"),
+        ({"beam_size": 10**6}, "from 1 to 1000"),
+        ({"top_k": 5, "n_best": 10**9}, "from 1 to 1000"),
         ({"top_pp": 0.5}, "Did you mean top_p"),
         ({"target_prefixes": ["a", "b"]}, "1 texts but 2 target_prefixes"),
     ],
@@ -173,6 +181,8 @@ def test_a_calls_options_win_over_the_blocks(tiny_checkpoint, predictor):
     assert sampling.search(TEXTS, beam_size=2) == predictor.search(TEXTS, beam_size=2, max_steps=6)
     with pytest.raises(InputError, match="beam_search: top_p asks for sampling"):
         with_block(tiny_checkpoint, top_p=0.9, beam_size=4)
+    with pytest.raises(InputError, match="beam_search: num_beams .*Did you mean beam_size"):
+        with_block(tiny_checkpoint, num_beams=4)
 
 
 def test_generation_config_is_announced_and_used_on_request(tiny_checkpoint, tmp_path, caplog):
@@ -195,13 +205,11 @@ def test_gnmt_penalty(length, divisor):
 
 
 def test_a_partial_block_keeps_our_defaults(tiny_checkpoint):
-    search = with_block(tiny_checkpoint, min_steps=2).model.t5.beam_search
-    assert (search.beam_size, search.max_steps, search.min_steps) == (4, 256, 2)
-    assert search.final_sequence_scorer.length_penalty == 1
+    assert with_block(tiny_checkpoint, min_steps=2).model.options == SearchOptions(min_steps=2)
 
 
 def test_a_position_table_limits_the_search():
     module = T5HeadsModule(decoder_attention="linear", **AWKWARD_SIZES)
-    assert SearchSettings(None, module, None, {}).allennlp_search.max_steps == 8
+    assert SearchSettings(None, module, None, {}).options.max_steps == 8
     with pytest.raises(InputError, match="max_steps is 9.*max_positions"):
         SearchSettings({"max_steps": 9}, module, None, {})

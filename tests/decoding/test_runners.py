@@ -1,4 +1,4 @@
-"""The prepared decoder does what the modules do, and follows them when they change."""
+"""The engine runs a model whenever it can, and follows the modules when they change."""
 
 import copy
 import pickle
@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from allennlp.models.archival import load_archive
 from torch.nn.utils import parametrize
 
 from allennlp_t5heads import T5HeadsPredictor
-from allennlp_t5heads.compat import kernels
-from allennlp_t5heads.decoding.sublayers import PreparedAttention, PreparedFeedForward
+from allennlp_t5heads.decoding import runners
+from allennlp_t5heads.engine import library
+from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import Tokens
 from support.searches import best_tokens, by_allennlp, with_block
 from support.texts import SENTENCES
@@ -27,13 +29,59 @@ def batch_of(predictor):
     return Tokens.padded(predictor.reader.encode_sources(TEXTS[:2]), "cpu")
 
 
-def test_plain_layers_are_prepared_once(predictor):
-    decoder = predictor.model.t5.prepared()
-    kinds = [type(part) for part in decoder.parts.decoder.modules()]
-    assert (kinds.count(PreparedAttention), kinds.count(PreparedFeedForward)) == (4, 2)
-    assert not any(issubclass(kind, torch.nn.Linear) for kind in kinds)
+def copies_of(predictor):
+    return [copy for _, copy in runners._copies[predictor.model.t5].kept.values()]
+
+
+def test_the_engine_is_the_default_and_copies_only_the_output_layer_once(predictor):
+    assert predictor.kernels == library.available()[0] and "portable" in library.available()
+    (screen,) = copies_of(predictor)
     greedy(predictor)
-    assert predictor.model.t5.prepared() is decoder
+    assert copies_of(predictor) == [screen] and screen.bits == 16
+
+
+@pytest.mark.parametrize("kernels", [*library.available(), "torch"])
+def test_forced_kernels_give_the_same_tokens(predictor, kernels, monkeypatch):
+    expected = greedy(predictor)
+    monkeypatch.setenv(library.VARIABLE, kernels)
+    assert predictor.kernels == kernels and greedy(predictor) == expected
+
+
+def test_kernels_that_cannot_run_are_refused(predictor, monkeypatch):
+    monkeypatch.setenv(library.VARIABLE, "sse")
+    with pytest.raises(
+        InputError, match="KERNELS is 'sse', but can only be one of .*portable, torch"
+    ):
+        greedy(predictor)
+
+
+@pytest.mark.parametrize(("precision", "share"), [("bfloat16", 0.5), ("int8", 0.25)])
+def test_a_model_that_only_predicts_holds_its_blocks_once(tiny_checkpoint, precision, share):
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "attention_head_size": 64}
+    module = with_block(tiny_checkpoint).model.t5
+    module.build(module.geometry.replace(feedforward_size=256, **sizes), initialize=True)
+
+    def size():
+        return sum(
+            t.numel() * t.element_size() for t in module.decoder.blocks.state_dict().values()
+        )
+
+    before = size()
+    runners.narrow(module.eval(), precision)
+    assert share < size() / before < share + 0.02
+    assert runners.runner_for(module, precision, 9).kernels != "torch"
+    assert len(runners._copies[module].kept) == 1  # the output layer's screen
+
+
+def test_only_a_model_that_will_not_train_is_narrowed(tiny_archive):
+    def stored(model):
+        return model.t5.encoder.blocks[0].self_attention.query.weight.dtype
+
+    assert stored(T5HeadsPredictor.load(tiny_archive, "bfloat16").model) == torch.bfloat16
+    archive = load_archive(tiny_archive, overrides={"model.precision": "bfloat16"})
+    found = T5HeadsPredictor.from_archive(archive).search(TEXTS)
+    assert found == T5HeadsPredictor.load(tiny_archive, "bfloat16").search(TEXTS)
+    assert stored(archive.model) == torch.float32
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -46,13 +94,16 @@ def test_a_hook_on_any_linear_layer_changes_every_result(tiny_checkpoint, precis
         loss = predictor.model.losses(batch, batch).total.item()
         return loss, predictor.score(TEXTS[:1], TEXTS[1:2]), outputs
 
-    before = results()
+    plain = results()
     for name, layer in predictor.model.t5.named_modules():
-        if isinstance(layer, torch.nn.Linear) and "blocks.0" not in name:
-            hook = layer.register_forward_hook(lambda _, inputs, output: output * -3)
+        if hasattr(layer, "in_features") and "blocks.0" not in name:
+            hook = layer.register_forward_hook(lambda _, inputs, output: output)
+            assert predictor.kernels == "torch", name
+            before = results()
+            other = layer.register_forward_hook(lambda _, inputs, output: output * -3)
             assert all(old != new for old, new in zip(before, results())), name
-            hook.remove()
-    assert results() == before
+            hook.remove(), other.remove()
+    assert results() == plain and predictor.kernels != "torch"
 
 
 class Negated(torch.nn.Module):
@@ -63,6 +114,7 @@ class Negated(torch.nn.Module):
 CHANGES = {
     "in place": lambda layer: layer.weight.detach().mul_(-3),
     "through data": lambda layer: layer.weight.data.mul_(-3),
+    "some rows through data": lambda layer: layer.weight.data[8:99].mul_(-9),
     "one head through data": lambda layer: layer.weight.data[:, 8:16].mul_(-9),
     "new data": lambda layer: setattr(layer.weight, "data", -3 * layer.weight.data),
     "new parameter": lambda layer: setattr(layer, "weight", torch.nn.Parameter(-layer.weight)),
@@ -73,26 +125,13 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("layer", ["decoder.blocks.0.layer.0.self_attention.output", "lm_head"])
 @pytest.mark.parametrize("name", CHANGES)
-def test_the_next_search_sees_a_change(tiny_checkpoint, name):
+def test_the_next_search_sees_a_change(tiny_checkpoint, name, layer):
     predictor = with_block(tiny_checkpoint, beam_size=1, max_steps=6)
     before = greedy(predictor)
-    CHANGES[name](predictor.model.t5.decoder.blocks[0].self_attention.output)
+    CHANGES[name](predictor.model.t5.get_submodule(layer))
     assert greedy(predictor) == [beams[0] for beams in by_allennlp(predictor, TEXTS)[0]] != before
-
-
-@pytest.mark.parametrize("precision", ["float32", "int8"])
-def test_neighbours_change_nothing(tiny_checkpoint, precision):
-    predictor = T5HeadsPredictor.load(tiny_checkpoint, precision)
-    assert greedy(predictor, batch_size=1) == greedy(predictor)
-
-
-def test_without_kernels_the_result_is_the_same(predictor, own_predictor, monkeypatch):
-    expected = greedy(predictor)
-    monkeypatch.setattr(kernels, "_onednn_works", lambda dtype: False)
-    monkeypatch.setattr(kernels, "_mkl_works", lambda: False)
-    monkeypatch.setattr(kernels, "HAS_FUSED_ATTENTION", False)
-    assert greedy(own_predictor) == expected
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
