@@ -25,6 +25,8 @@ _LINE = regex.compile(r"[^\n\r\v\f\x85\u2028\u2029]+")
 _MARGIN = regex.compile(r"(?:\s|[-*#>\u2022]+\s)*+")  # indentation, and a list's marks
 _LETTER = regex.compile(r"\p{L}")
 _QUOTE = regex.compile('["\u201c\u201d\u201e\xab\xbb]')
+# sentencex would read these as abbreviations, as in "without me. Sorry", for Maine.
+_LAST_WORD = regex.compile(r"(?<= )(?!vs\.|cf\.|viz\.|incl\.)[a-z]{2,}+(?=\. +\p{Lu})")
 _CLOSING = regex.compile(r'["\u201c\u201d\xab\xbb]++(?=\s|$)| ?\xbb(?=\s|$)|\u201d')
 _GOES_ON = regex.compile(r"\s*\p{Ll}")
 # Where to cut a long sentence, best first: after a clause, a word or a whole character.
@@ -97,6 +99,8 @@ def split(
 def _sentence_ends(line: str, language: str) -> Iterator[int]:
     # sentencex takes a quotation for one sentence, however long, so it is not shown the marks.
     plain, start = _QUOTE.sub(" ", line), 0
+    if language == "en":
+        plain = _LAST_WORD.sub(lambda word: "x" * len(word[0]), plain)
     while start < len(line):
         window, place, ends = plain[start : start + _WINDOW], 0, []
         # It may trim what it returns, so only the places are taken from it.

@@ -1,6 +1,7 @@
 """What the user should hear about generated text."""
 
 import logging
+import re
 from collections import Counter
 from typing import AbstractSet, Iterator, Sequence
 
@@ -10,6 +11,8 @@ from allennlp_t5heads.tokenization.tokenizer import UNKNOWN
 
 logger = logging.getLogger(__name__)
 
+_LOOP = re.compile(r"(.{1,64}?)\1{2,}", re.DOTALL)  # in a text with a character for each token
+_LOOP_TOKENS = 8
 _REMEDIES = {
     "unknown_token": f'hold the unknown token, shown as "{UNKNOWN}": the vocabulary lacks a '
     "character, as T5's lacks Ä and Ö. Add it with `allennlp t5heads add-tokens` and fine-tune, "
@@ -24,12 +27,13 @@ def problems_of(request: Request, output: Output) -> Iterator[str]:
     if request.target is None and request.options.choices is None:
         if UNKNOWN in output.text:
             yield "unknown_token"
-        if is_repeating(output.tokens, request.source):
+        if _has_loop(output.tokens) and not _has_loop(request.source):
             yield "repeating"
 
 
-def is_repeating(tokens: Sequence[int], source: Sequence[int]) -> bool:
-    return False
+def _has_loop(tokens: Sequence[int]) -> bool:
+    """Whether a run comes three times in a row. Good text often repeats one, but further apart."""
+    return any(len(found[0]) >= _LOOP_TOKENS for found in _LOOP.finditer("".join(map(chr, tokens))))
 
 
 class OutputNotices:
