@@ -53,6 +53,7 @@ CURRENT_STACK = [
     "ftfy",
     "h5py",
     "jsonnet",
+    "llguidance>=1.9",
     "lmdb",
     "nltk",
     "peft",
@@ -145,7 +146,14 @@ setup(
         'lmdb<1.7; python_version < "3.9"',  # later ones install on Python 3.8, but do not import
     ],
     extras_require={
-        "test": ["hypothesis", "pytest", "pytest-xdist", "setuptools>=64", "wheel"],
+        "test": [
+            "hypothesis",
+            'jsonschema; python_version >= "3.11"',
+            "pytest",
+            "pytest-xdist",
+            "setuptools>=64",
+            "wheel",
+        ],
         "lint": ["clang-format", "mypy", "ruff"],
         "bench": ["ctranslate2", "psutil"],
     },

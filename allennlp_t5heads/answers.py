@@ -20,8 +20,6 @@ from allennlp_t5heads.decoding.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-_WHOLE_OUTPUT_OPTIONS = ("choices", "regex", "json_schema")
-
 Found = List[List[Output]]  # for each request, its outputs
 
 
@@ -69,6 +67,8 @@ class Question:
         choices = about.get("choices") or options.choices or self._labels.values()
         prefix = about.get("target_prefix") or options.target_prefixes
         options = replace(options, choices=tuple(choices) or None, target_prefixes=prefix)
+        if about.get("grammar"):
+            options = options.updated(**about["grammar"])
         is_blank = about.get("blank") and target is None
         ranks_all = ranks_labels and bool(self._labels) and not (options.samples or is_blank)
         keep_sentinels = bool(about.get("keep_sentinels"))
@@ -132,7 +132,7 @@ class Question:
 
 def needs_whole_source(options: SearchOptions) -> bool:
     """Whether they say what a whole output may be, which no sentence alone could follow."""
-    return any(getattr(options, name, None) is not None for name in _WHOLE_OUTPUT_OPTIONS)
+    return options.choices is not None or options.has_grammar
 
 
 def questions(

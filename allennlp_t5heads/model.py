@@ -95,7 +95,9 @@ class T5HeadsModel(Model):
         if disagreement is not None:
             disagreement.check_suits(self.t5)
         self.t5.wrap_blocks(checkpoint_wrapper, self.ddp_accelerator)
-        self.search_settings = SearchSettings(beam_search, self.t5, vocab, self.generation_config)
+        self.search_settings = SearchSettings(
+            beam_search, self.t5, vocab, self.generation_config, str(model_name)
+        )
         self.t5.beam_search = self.search_settings.allennlp_search
         self.optimizer_steps = 0  # Our trainer sets it; under another, it counts batches.
         self.notices = OutputNotices(self.tokenizer.sentinel_ids)

@@ -20,6 +20,12 @@ from allennlp_t5heads.data.table_output import JSON_EXTENSIONS, holds_rows, writ
 from allennlp_t5heads.decoding.options import OPTIONS, SearchOptions
 from allennlp_t5heads.errors import InputError
 
+_FLAG_FORMS: Dict[type, Dict[str, Any]] = {
+    list: {"nargs": "+", "action": "extend", "metavar": "TEXT"},
+    dict: {"metavar": "FILE_OR_JSON"},
+    str: {"metavar": "TEXT"},
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_running_model(parser)
@@ -38,11 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     search = parser.add_argument_group("the search")
     for name, option in OPTIONS.items():
         kind, meaning = option.metadata["kind"], option.metadata["help"]
-        texts: Dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "TEXT"}
         search.add_argument(
             "--" + name.replace("_", "-"),
             help=f"{meaning} (default = {option.default})" if option.default else meaning,
-            **(texts if kind.type is list else {"type": kind.type, "metavar": "N"}),
+            **_FLAG_FORMS.get(kind.type, {"type": kind.type, "metavar": "N"}),
         )
     search.add_argument(
         "--target-prefix-file", metavar="FILE", help="target prefixes, one for each input line"
@@ -56,6 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     given = {name: getattr(args, name) for name in OPTIONS}
+    schema_file = None if (args.json_schema or "{").lstrip()[:1] == "{" else args.json_schema
+    if schema_file is not None:
+        given["json_schema"] = "\n".join(read_lines(schema_file, DEFAULT_ENCODING))
     SearchOptions().updated(**given)  # Bad flags and a bad file should not wait for the model.
     prefixes = _prefix_for_each_line(args, given)
     has_rows = holds_rows(args.input)
@@ -64,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
 
     # A table is written to a path, and lines to a stream.
     destination: Any = options.output_path if writes_table else options.line_output
-    with destination(args, [args.input, args.target_prefix_file]) as output:
+    with destination(args, [args.input, args.target_prefix_file, schema_file]) as output:
         predictor = options.load_predictor(args)
         reader, model = predictor.reader, predictor.model
         settings = model.search_options(generation_config=args.generation_config, **given)

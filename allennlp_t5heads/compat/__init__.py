@@ -26,6 +26,18 @@ def import_peft() -> ModuleType:
     return peft
 
 
+def import_llguidance() -> ModuleType:
+    try:
+        import llguidance
+    except ImportError as error:
+        raise InputError(
+            "json_schema and regex need the llguidance library, which cannot be imported here "
+            f"({error}). It runs on the current stack (Python 3.11 or later), not on the classic "
+            "one. Predict there, or leave the option out."
+        ) from error
+    return llguidance
+
+
 def shapes_text() -> bool:
     """Whether matplotlib joins and reorders letters, as Arabic and Devanagari need (from 3.11)."""
     from matplotlib import ft2font

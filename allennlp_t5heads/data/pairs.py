@@ -5,10 +5,11 @@ from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Se
 from allennlp_t5heads.data.formats import Entry
 from allennlp_t5heads.data.lines import chunks, excerpt
 from allennlp_t5heads.data.records import texts_at
+from allennlp_t5heads.decoding.options import GRAMMARS, SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.task import Template
 
-_OPTIONS = ("choices", "target_prefix")
+_OPTIONS = ("choices", "target_prefix", *GRAMMARS)
 
 
 class Pair(NamedTuple):
@@ -25,6 +26,7 @@ class Pair(NamedTuple):
     choices: Optional[List[str]] = None
     target_prefix: Optional[str] = None
     carried: Optional[Dict[str, Any]] = None  # the record's other keys
+    grammar: Optional[Dict[str, str]] = None  # its json_schema or its regex
 
 
 class Prompt(NamedTuple):
@@ -51,10 +53,11 @@ def source_segments(entry: Entry, template: Optional[Template]) -> List[str]:
     return template.fill(values or [text] * len(template.fields))
 
 
-def with_options(pair: Pair, entry: Entry, is_scored: bool) -> Pair:
+def with_options(pair: Pair, entry: Entry, is_scored: bool, target_fields: Sequence[Any]) -> Pair:
     """The pair with the record's options and other keys. A source's field is neither."""
     carried = entry.others
     own = {key: entry.record[key] for key in _OPTIONS if carried.get(key) not in (None, "")}
+    own = {key: value for key, value in own.items() if key not in target_fields}
     if is_scored and not isinstance(own.get("choices"), list):
         own.pop("choices", None)  # Data sets have a field of that name in many forms.
     choices = None
@@ -73,16 +76,30 @@ def with_options(pair: Pair, entry: Entry, is_scored: bool) -> Pair:
             )
     return pair._replace(
         choices=choices,
+        grammar=_grammar({key: carried[key] for key in GRAMMARS if key in own}, entry.place),
         target_prefix=" ".join(texts_at(own, "target_prefix", entry.place) or []) or None,
         carried={key: value for key, value in carried.items() if key not in own},
     )
+
+
+def _grammar(given: Dict[str, Any], place: str) -> Optional[Dict[str, str]]:
+    if not given:
+        return None
+    try:
+        options = SearchOptions().updated(**given)
+    except InputError as error:
+        raise InputError(f"{place}: {error.message}") from None
+    return {key: getattr(options, key) for key in given}
 
 
 def grouped(pairs: Iterable[Pair]) -> Iterator[Pair]:
     """Rows with one source and different targets as one pair. Mere copies stay as they are."""
     pairs = list(pairs)
     groups: Dict[tuple, List[Pair]] = {}
-    keys = [(pair.part, pair.source, pair.target_prefix, *(pair.choices or ())) for pair in pairs]
+    keys = [
+        (pair.part, pair.source, pair.target_prefix, str(pair.grammar), *(pair.choices or ()))
+        for pair in pairs
+    ]
     for key, pair in zip(keys, pairs):
         groups.setdefault(key, []).append(pair)
     mixed = {key for key, rows in groups.items() if len({tuple(r.references) for r in rows}) > 1}

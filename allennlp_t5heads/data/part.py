@@ -103,7 +103,7 @@ class Part:
             self.targets.check(references[:needs_targets], entry.place)
         if self.role == TRAINING and needs_targets:
             return pair
-        pair = with_options(pair, entry, needs_targets)
+        pair = with_options(pair, entry, needs_targets, self.format.target_fields)
         if not (labels and references):
             return pair
         value = (pair.carried or {}).get(str((self.format.target_fields or ["target"])[0]))
@@ -185,6 +185,7 @@ class Part:
             "no_answer": self.task.no_answer,
             "choices": pair.choices,
             "target_prefix": pair.target_prefix,
+            "grammar": pair.grammar,
             "carried": pair.carried or {},
             "source_truncated": source.was_cut,
             "document": document,

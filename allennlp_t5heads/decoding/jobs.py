@@ -64,7 +64,8 @@ class Job:
         self.request, self.options = request, request.options
         self.start = geometry.decoder_start_token_id
         self.end = geometry.eos_token_id if request.stops_at_end else -1
-        self._ends = set(() if self.options.choices else self.options.end_ids) or {self.end}
+        has_own_end = self.options.choices or self.options.has_grammar
+        self._ends = set(() if has_own_end else self.options.end_ids) or {self.end}
         self.limit = self.options.max_steps
         if self.options.extra_steps is not None:
             self.limit = min(self.limit, len(request.source) + self.options.extra_steps)
@@ -116,7 +117,9 @@ class Job:
         if not found:
             raise InputError(f"No output is allowed by {self.rules.names()}. Loosen one.")
         outputs = map(self.output, found, self._final_scores(found))
-        return sorted(outputs, key=lambda output: -output.score)[: self.options.n_best]
+        needs_end = self.options.has_grammar  # What is cut short does not conform.
+        best = sorted(outputs, key=lambda output: (needs_end and output.truncated, -output.score))
+        return best[: self.options.n_best]
 
     def output(self, found: Hypothesis, score: float, text: str = "") -> Output:
         log_probs, is_cut = list(found.log_probs), not self.has_ended(found)

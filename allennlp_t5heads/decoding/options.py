@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import difflib
+import json
 import math
 import numbers
 import reprlib
@@ -30,11 +31,13 @@ _NEAREST_OPTIONS = {
     "do_sample": "temperature",
     "bad_words_ids": "banned",
 }
+GRAMMARS = ("json_schema", "regex")
 _MOST_OUTPUTS = 1000
+_LONGEST = {"json_schema": 65_536, "regex": 4_096}  # in characters
 
 
 class Kind(NamedTuple):
-    type: type  # of the value, or `list` for texts
+    type: type  # of the value, `list` for texts, or `dict` for a schema
     wanted: str
     accepts: Callable[[Any], bool] = lambda value: True
 
@@ -50,6 +53,8 @@ _NUMBER = Kind(float, "a number", math.isfinite)
 _PHRASES = Kind(list, "a list of texts, none blank", lambda texts: all(map(str.strip, texts)))
 _CHOICES = Kind(list, "a list of one or more texts", bool)
 _TEXTS = Kind(list, "a list of texts")
+_SCHEMA = Kind(dict, "a JSON object, or its text")
+_EXPRESSION = Kind(str, "a regular expression, as a text")
 
 
 def _option(default: Any, kind: Kind, meaning: str) -> Any:
@@ -74,7 +79,10 @@ class SearchOptions:
     banned: Sequence[str] = _option((), _PHRASES, "words or phrases that no output holds")
     choices: Optional[Sequence[str]] = _option(None, _CHOICES, "answer with the likeliest of these")
     target_prefixes: Union[str, Sequence[str]] = _option("", _TEXTS, "how each output begins")
+    json_schema: Optional[str] = _option(None, _SCHEMA, "each output is JSON that this describes")
+    regex: Optional[str] = _option(None, _EXPRESSION, "each whole output matches this")
 
+    model_name: str = "MODEL"  # for the commands that an error suggests
     end_ids: Sequence[int] = ()  # in place of the end token, from a generation_config.json
 
     # AllenNLP's parts, which only a `beam_search` block sets.
@@ -88,6 +96,10 @@ class SearchOptions:
     def samples(self) -> bool:
         return any(getattr(self, name) is not None for name in SAMPLING)
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
+
     def updated(self, **given: Any) -> "SearchOptions":
         """These options under the `given` ones, which are checked. `None` changes nothing."""
         given = {name: _checked(name, value) for name, value in given.items()}
@@ -100,6 +112,10 @@ class SearchOptions:
             )
         if given.get("beam_size", 1) > 1:
             given.update(dict.fromkeys(SAMPLING))
+        if all(name in given for name in GRAMMARS):
+            raise InputError("json_schema and regex each describe the whole output. Keep one.")
+        if any(name in given for name in GRAMMARS):
+            given = {**dict.fromkeys(GRAMMARS), **given}
         return dataclasses.replace(self, **given)
 
     def for_each(self, count: int) -> List["SearchOptions"]:
@@ -171,6 +187,8 @@ def _checked(name: str, value: Any) -> Any:
     kind = OPTIONS[name].metadata["kind"]
     if value is None or (name == "target_prefixes" and isinstance(value, str)):
         return value
+    if name in GRAMMARS:
+        return _grammar_text(name, value)
     if kind.type is list:
         is_listed = isinstance(value, Iterable) and not isinstance(value, str)
         value = list(value) if is_listed else value
@@ -181,3 +199,28 @@ def _checked(name: str, value: Any) -> Any:
     if not (has_type and kind.accepts(value)):
         raise InputError(f"{name} is {reprlib.repr(value)}, but must be {kind.wanted}.")
     return tuple(value) if kind.type is list else kind.type(value)
+
+
+def _grammar_text(name: str, value: Any) -> str:
+    """As text, a schema keeps the order of its keys, and requests can share what it compiles to."""
+    wanted = OPTIONS[name].metadata["kind"].wanted
+    try:
+        if name == "json_schema":
+            value = json.loads(value) if isinstance(value, str) else value
+            if not isinstance(value, (dict, bool)):
+                raise TypeError("it is no object")
+            text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        elif isinstance(value, str):
+            text = value
+        else:
+            raise TypeError("it is no text")
+        text.encode()  # refuses half of a surrogate pair
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"{name} is {reprlib.repr(value)}, but must be {wanted}: {error}."
+        ) from None
+    if len(text) > _LONGEST[name]:
+        raise InputError(
+            f"{name} has {len(text):,} characters, and the limit is {_LONGEST[name]:,}. Shorten it."
+        )
+    return text

@@ -1,4 +1,4 @@
-"""Which tokens may follow an output so far, under bans, prefixes and n-gram blocking."""
+"""Which tokens may follow an output so far, under a grammar, bans, prefixes and n-gram blocking."""
 
 import bisect
 import codecs
@@ -8,7 +8,8 @@ from typing import Dict, List, Optional, Sequence
 
 import numpy
 
-from allennlp_t5heads.decoding.options import SearchOptions
+from allennlp_t5heads.decoding.grammar import Cursor, grammar_for
+from allennlp_t5heads.decoding.options import GRAMMARS, SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.tokenization import TextTokenizer
@@ -30,6 +31,9 @@ class Rules:
         self._with_text = self.size if tokenizer is None else min(self.size, len(tokenizer))
         self._prefix: List[int] = []
         self._bans = self._word_starts = None
+        self._cursor: Optional[Cursor] = None
+        if tokenizer is None and options.has_grammar:
+            raise InputError("json_schema and regex need the model's tokenizer. Use a predictor.")
         if tokenizer is None or options.choices is not None:  # Choices are checked as whole texts.
             return
         if options.banned:
@@ -41,6 +45,13 @@ class Rules:
             ends_word = prefix.strip() and prefix[-1] == " "
             if ends_word and not tokenizer.decode([self._prefix])[0].endswith(" "):
                 self._word_starts = _word_starts(tokenizer, self.size)
+        if options.has_grammar:
+            self._cursor = grammar_for(tokenizer, options).cursor(self.size, options.model_name)
+            if not self._cursor.can_begin(self._prefix):
+                raise InputError(
+                    f"No output that {self._cursor.name} allows begins with {prefix!r}. Change "
+                    "that in target_prefixes."
+                )
 
     def allowed(self, tokens: Sequence[int]) -> Optional[numpy.ndarray]:
         """The mask for the token after `tokens`, or None if any may come."""
@@ -55,6 +66,8 @@ class Rules:
         if self._bans is not None:
             never += self._bans.after(tokens)
             masks.append(self._bans.always)
+        if self._cursor is not None:
+            masks.append(self._cursor.allowed(tokens))
         if never:
             masks.append(_mask_without(never, self.size))
         present = [mask for mask in masks if mask is not None]
@@ -69,7 +82,7 @@ class Rules:
 
     def names(self) -> str:
         """The options in use that can rule an output out."""
-        return ", ".join(name for name in _STEERING if getattr(self._options, name))
+        return ", ".join(name for name in (*_STEERING, *GRAMMARS) if getattr(self._options, name))
 
 
 def _mask_without(tokens: Sequence[int], size: int) -> numpy.ndarray:

@@ -12,6 +12,7 @@ from allennlp.nn import beam_search as stock
 from allennlp.nn.beam_search import BeamSearch, FinalSequenceScorer
 from torch import Tensor
 
+from allennlp_t5heads.decoding.grammar_source import in_required_order
 from allennlp_t5heads.decoding.options import (
     ALLENNLPS,
     OPTIONS,
@@ -60,6 +61,7 @@ class SearchSettings:
         module: EncoderDecoder,
         vocab: Vocabulary,
         generation: Mapping[str, Any],
+        model_name: str = SearchOptions.model_name,
     ) -> None:
         keys = copy.deepcopy(dict(block or {}))
         self._generation = generation
@@ -75,6 +77,7 @@ class SearchSettings:
                 end_index=module.geometry.eos_token_id,
                 vocab=vocab,
             )
+            options = dataclasses.replace(options, model_name=model_name)
             self.options = with_parts_of(self.allennlp_search, options)
         except (TypeError, ValueError, InputError) as error:
             raise InputError(f"beam_search: {getattr(error, 'message', error)}") from error
@@ -121,6 +124,8 @@ def _block_options(
                 "own, put the key target_prefix on its input line."
             )
         (given["target_prefixes"],) = given["target_prefixes"]
+    if isinstance(given.get("json_schema"), dict):
+        given["json_schema"] = in_required_order(given["json_schema"])
     sampler = keys.get("sampler") or {}
     if (sampler if isinstance(sampler, str) else sampler.get("type")) in _STOCK_SAMPLERS.values():
         given.setdefault("beam_size", 1)
