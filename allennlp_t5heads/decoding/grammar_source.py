@@ -54,16 +54,19 @@ class Source(NamedTuple):
 
 
 def from_regex(pattern: str) -> Source:
-    def as_python(match: Any) -> str:
-        part = match[0]
-        if len(part) == 1 or part[0] != "[":
-            return _AS_PYTHON.get(part, part)
-        # Python has no classes within classes, and no operators between them.
-        inner = regex.sub(r"\\.|[\[&~]", lambda m: _AS_PYTHON.get(m[0], "\\" + m[0][-1]), part[1:])
-        return "[" + inner
-
-    escaped = import_llguidance().regex_to_lark(_PART.sub(as_python, pattern), "")
+    escaped = import_llguidance().regex_to_lark(
+        _PART.sub(lambda part: _as_python(part[0]), pattern), ""
+    )
     return Source(f"/{escaped}/", set(), _classes(pattern))
+
+
+def _as_python(part: str) -> str:
+    # Where \d allows a digit, it is one that every program reads.
+    meanings = _AS_PYTHON if part.startswith("[^") else {**_AS_PYTHON, r"\d": "[0-9]"}
+    if len(part) == 1 or part[0] != "[":
+        return meanings.get(part, part)
+    # Python has no classes within classes, and no operators between them.
+    return "[" + regex.sub(r"\\.|[\[&~]", lambda m: meanings.get(m[0], "\\" + m[0][-1]), part[1:])
 
 
 def from_schema(text: str) -> Source:

@@ -4,7 +4,7 @@ import bisect
 import codecs
 import re
 from functools import lru_cache, reduce
-from typing import Dict, List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence, Tuple
 
 import numpy
 
@@ -91,18 +91,23 @@ def _mask_without(tokens: Sequence[int], size: int) -> numpy.ndarray:
     return numpy.packbits(allowed, bitorder="little")
 
 
+@lru_cache(maxsize=2)
+def _spellings(tokenizer: TextTokenizer) -> Tuple[List[bytes], List[int], List[bytes]]:
+    """Each token's bytes, then the ids and the bytes in the order of the bytes."""
+    spellings = tokenizer.token_bytes()
+    return spellings, sorted(range(len(spellings)), key=spellings.__getitem__), sorted(spellings)
+
+
 class Bans:
     """Phrases that no output holds. They are matched as bytes, so any split into tokens counts."""
 
     def __init__(self, tokenizer: TextTokenizer, phrases: Sequence[str], size: int) -> None:
-        self._bytes = tokenizer.token_bytes()
+        self._bytes, self._sorted_ids, self._sorted_bytes = _spellings(tokenizer)
         spellings = {phrase.encode() for phrase in phrases}
         holds_one = re.compile(b"|".join(map(re.escape, spellings))).search
         holding = [token for token, text in enumerate(self._bytes) if holds_one(text)]
         self.always = _mask_without(holding, size)
         self._longest = max(map(len, spellings))
-        self._sorted_ids = sorted(range(len(self._bytes)), key=self._bytes.__getitem__)
-        self._sorted_bytes = [self._bytes[token] for token in self._sorted_ids]
         # For each beginning of a phrase, the tokens that would complete it.
         self._completing: Dict[bytes, List[int]] = {}
         for phrase in spellings:
@@ -159,5 +164,5 @@ def _prefix_tokens(
 @lru_cache(maxsize=2)
 def _word_starts(tokenizer: TextTokenizer, size: int) -> numpy.ndarray:
     """The mask of the tokens that begin with a space."""
-    spellings = enumerate(tokenizer.token_bytes())
+    spellings = enumerate(_spellings(tokenizer)[0])
     return _mask_without([token for token, text in spellings if text[:1] != b" "], size)

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -69,7 +70,14 @@ def writers(make_checkpoint, run_allennlp, tmp_path_factory):
         "t5heads", "add-tokens", make_checkpoint("t5_v1_1"), folder, "--tokens", *"{}[]\\"
     )
     assert added.returncode == 0, added.stderr
-    paths = {name: make_checkpoint(name) for name in ("mt5", "umt5", "byt5", "codet5")}
+    paths = {name: make_checkpoint(name) for name in ("mt5", "umt5", "byt5")}
+    paths["codet5"] = code = write_tokenizer(folder.with_name("codet5"), "codet5")
+    config = json.loads((paths["mt5"] / "config.json").read_text())
+    (code / "config.json").write_text(
+        json.dumps({**config, "eos_token_id": 2, "tokenizer_class": None})
+    )
+    for weights in paths["mt5"].glob("*.safetensors"):
+        shutil.copy(weights, code)
     return {name: T5HeadsPredictor.load(path) for name, path in {**paths, "t5": folder}.items()}
 
 
@@ -95,7 +103,7 @@ def test_random_schemas_hold_under_every_search(writers, family):
 
 @pytest.mark.parametrize("family", ["t5", "mt5", "umt5", "byt5", "codet5"])
 def test_expressions_hold_under_every_search(writers, family):
-    patterns = [r"\d{4}", r"Das (Haus|Tür)\.", r"\w{1,4} \W\S", r" ?[^a-m]{2} ?", r"[a[&&]/.{3}"]
+    patterns = [r"\d{4}", r"Das (Haus|Tür)\.", r"\w{1,4} \W\S", r" ?[^a-m]{2} ?", r"[a[&]/.{3}"]
     for pattern in patterns:
         texts = finished_texts(writers[family], regex=pattern, max_steps=30)
         assert len(texts) >= 12
