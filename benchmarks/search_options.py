@@ -1,4 +1,4 @@
-"""Time what scores, sampling, bans and choices add to plain greedy search.
+"""Time what scores, sampling, bans, choices and grammars add to plain greedy search.
 
 Every output has about the same length, so that a job is not quick for writing less.
 """
@@ -16,6 +16,9 @@ from allennlp_t5heads import T5HeadsPredictor
 
 STEPS = 32
 BANNED = ["und", "der", "die", "Regierung", "in der Stadt"]
+# Neither can be complete within STEPS. An array needs no braces, which Flan-T5 lacks.
+SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 200}, "minItems": STEPS}
+PATTERN = rf"(\w+[,.]? ){{{STEPS}}}"
 
 
 def jobs(data: Path) -> Dict[str, Callable[[], Any]]:
@@ -30,6 +33,8 @@ def jobs(data: Path) -> Dict[str, Callable[[], Any]]:
         "banned": lambda: predictor.generate(texts, banned=BANNED, **fixed),
         "no_repeat_ngram_size": lambda: predictor.generate(texts, no_repeat_ngram_size=3, **fixed),
         "choices": lambda: predictor.generate(texts, beam_size=1, choices=choices),
+        "json_schema": lambda: predictor.generate(texts, json_schema=SCHEMA, **fixed),
+        "regex": lambda: predictor.generate(texts, regex=PATTERN, **fixed),
         "temperature": lambda: predictor.generate(texts, temperature=1.0, seed=1, **fixed),
         "top_k": lambda: predictor.generate(texts, top_k=50, seed=1, **fixed),
         "top_p": lambda: predictor.generate(texts, top_p=0.9, seed=1, **fixed),

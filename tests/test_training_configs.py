@@ -17,7 +17,7 @@ from support.texts import PAIRS
 
 # The distributed config has its own tests, in training/test_distributed.py.
 NAMES = sorted({file.stem for file in CONFIGS.glob("*.jsonnet")} - {"distributed"})
-FAMILIES = {"mt5_small": "mt5", "byt5_small": "byt5", "finetune": "umt5"}
+FAMILIES = {"mt5_small": "mt5", "byt5_small": "byt5", "finetune": "umt5", "text_to_json": "mt5"}
 VARIABLES = {"MODEL": "m", "TOKENIZER": "t", "DATA": "d", "HEADS": "4", "KEY_SIZE": "128"}
 SHRUNK = {
     "model.module.hidden_size": 16,
