@@ -52,6 +52,7 @@ def assemble(
         raise InputError("lora is set, but load_weights is false. Remove one of them.")
     changes = dict(module or {})
     with open_source(name, with_weights=not from_scratch, base_name=base_name) as source:
+        source.to_predict = run is None and lora is None
         module_type = changes.get("type", source.module_type)
         weights = saved_weights or weights_path
         t5 = load_module(find_module_class(module_type), source, changes, not from_scratch, weights)

@@ -145,6 +145,10 @@ class Geometry:
         return list(self.kept_heads[site][layer])
 
     @property
+    def has_t5_attention(self) -> bool:
+        return self.encoder_attention["type"] == self.decoder_attention["type"] == "dot_product"
+
+    @property
     def value_size(self) -> int:
         """The size of one head's values."""
         return self.value_head_size or self.attention_head_size

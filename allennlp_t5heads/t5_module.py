@@ -95,6 +95,11 @@ class T5HeadsModule(EncoderDecoder, T5):
                     stack.blocks[index] = wrapper.wrap_module(block)
 
     def refuse_training_if_precomputed(self) -> None:
+        if self.training and self.held_precision != "float32":
+            raise InputError(
+                f"This model holds its weights in {self.held_precision}, which cannot train. To "
+                "train it in float32, give its name as a config's model_name."
+            )
         if self.training and self.is_precomputed:
             raise InputError(
                 "A precomputed model has lost the weights that training needs. "

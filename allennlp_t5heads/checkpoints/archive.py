@@ -21,6 +21,7 @@ from allennlp_t5heads.checkpoints.bundle import (
 )
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.location import refuse_lfs_pointer
+from allennlp_t5heads.checkpoints.narrow import narrowed
 from allennlp_t5heads.checkpoints.stored_config import without_local_paths
 from allennlp_t5heads.checkpoints.weight_names import MODULE_PREFIX, with_aliases
 from allennlp_t5heads.compat.serialization import save_tensors
@@ -32,12 +33,17 @@ _CHUNK_BYTES = 1 << 20
 
 
 def write_archive(
-    checkpoint: Checkpoint, path: PathLike, force: bool = False, reads: Reads = ()
+    checkpoint: Checkpoint,
+    path: PathLike,
+    force: bool = False,
+    reads: Reads = (),
+    precision: str = "float32",
 ) -> None:
+    """In another `precision`, the archive stores its matrices so, and predicts in it."""
     reads = [*reads, *checkpoint.inputs]
     with new_file(path, force, reads) as file, tempfile.TemporaryDirectory(dir=file.parent) as name:
         folder = Path(name)
-        _write_files(checkpoint, folder, Path(path).resolve().parent)
+        _write_files(checkpoint, folder, Path(path).resolve().parent, precision)
         # Weights barely compress, and inflating them would slow every load. They come last, so
         # that a reader of the settings alone can stop before them.
         with tarfile.open(file, "w:gz", compresslevel=0) as archive:
@@ -45,7 +51,7 @@ def write_archive(
                 archive.add(entry, entry.name, filter=_without_owner)
 
 
-def _write_files(checkpoint: Checkpoint, folder: Path, destination: Path) -> None:
+def _write_files(checkpoint: Checkpoint, folder: Path, destination: Path, precision: str) -> None:
     Vocabulary().save_to_files(str(folder / "vocabulary"))
     for name, content in checkpoint.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -54,6 +60,10 @@ def _write_files(checkpoint: Checkpoint, folder: Path, destination: Path) -> Non
     config, geometry = without_local_paths(checkpoint.config), checkpoint.geometry.to_dict()
     module = config.get("model", {}).get("module") or {}
     module.update({key: geometry[key] for key in module.keys() & geometry.keys()})
+    weights, stored = with_aliases(checkpoint.weights), {}
+    if precision != "float32":
+        weights, stored = narrowed(checkpoint.weights, precision), {"precision": precision}
+        config["model"].update(stored)
     write_json(folder / "config.json", checkpoint.task.stated_in(config))
     write_base_task(folder, checkpoint.task)
     Meta.new().to_file(folder / META_NAME)
@@ -64,10 +74,10 @@ def _write_files(checkpoint: Checkpoint, folder: Path, destination: Path) -> Non
         checkpoint.tokenizer,
         generation=checkpoint.generation,
         lora=checkpoint.adapter and checkpoint.adapter.settings_in(destination),
+        **stored,
     )
     if checkpoint.adapter:
         checkpoint.adapter.save_tensors(folder / BUNDLE_FOLDER)
-    weights = with_aliases(checkpoint.weights)
     state = {MODULE_PREFIX + name: tensor for name, tensor in weights.items()}
     save_tensors({**state, **checkpoint.other_weights}, folder / WEIGHTS_FILE)
 

@@ -21,6 +21,7 @@ from allennlp_t5heads.checkpoints.bundle import (
 )
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.location import Location
+from allennlp_t5heads.checkpoints.narrow import split_off_narrow
 from allennlp_t5heads.checkpoints.weight_files import (
     finite_float32,
     read_published_weights,
@@ -65,6 +66,7 @@ class Weights(NamedTuple):
 class Source(abc.ABC):
     module_type = "t5heads"
     has_geometry = True  # false where only the tokenizer is of use
+    to_predict = False  # true: matrices that are stored narrow may stay so
     geometry: Geometry  # as far as it is known without reading the weights
     tokenizer: TextTokenizer
     generation: Dict[str, Any]
@@ -253,6 +255,7 @@ class BundledSource(TrainedSource):
         self.module_type = manifest["module_type"]
         self.geometry = Geometry.from_dict(manifest["geometry"])
         self.generation = manifest.get("generation", {})
+        self._precision = manifest.get("precision")
         self.lora, self._open_base = manifest.get("lora") or {}, lru_cache(None)(open_base)
         if self.lora:
             self.lora[BASE_KEY] = self._found(self.lora.get(BASE_KEY), "model_name")
@@ -281,7 +284,12 @@ class BundledSource(TrainedSource):
             added = Adapter(self.lora, finite_float32(adapter.as_saved(tensors), origin))
             merged = adapter.merge(self.geometry, self._frozen_weights(), added, origin)
             return Weights(*merged, others, added)
+        narrow: Dict[str, Any] = {}
+        if self._precision:
+            to_predict = self.to_predict and self.geometry.has_t5_attention
+            tensors, narrow = split_off_narrow(tensors, self._precision, origin, to_predict)
         weights = super()._weights_from(tensors, others, origin)
+        weights.weights.update(narrow)
         bundle = Location(self.name, self.location.folder / BUNDLE_FOLDER)
         if origin == self.name and bundle.has(adapter.ADAPTER_WEIGHTS):  # an archive's own weights
             return weights._replace(adapter=Adapter(self.lora, adapter.read_tensors(bundle)))

@@ -13,7 +13,7 @@ from allennlp_t5heads.engine.library import Library, chosen_library
 from allennlp_t5heads.engine.native import Engine
 from allennlp_t5heads.engine.rows import Runner
 from allennlp_t5heads.engine.weights import Copies, UnsupportedError, Weights, narrowed
-from allennlp_t5heads.layers.integers import IntegerLinear
+from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.linear import Linear, is_plain
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
@@ -29,9 +29,7 @@ def runner_for(module: EncoderDecoder, precision: str, vocabulary: int) -> Runne
         if library is not None:
             copies = _copies.setdefault(module, Copies())
             return Engine(module, Weights(module, precision, vocabulary, library, copies))
-    if precision == "int8" and not any(
-        isinstance(part, IntegerLinear) for part in module.modules()
-    ):
+    if precision == "int8" and module.held_precision != "int8":
         _warn_of_float32()
     return ModuleRunner(module, precision, vocabulary)
 
@@ -42,9 +40,15 @@ def _library_for(module: EncoderDecoder) -> Optional[Library]:
 
 def narrow(module: EncoderDecoder, precision: str) -> None:
     """Let a module that will only predict hold its blocks' weights in `precision` alone."""
-    library, geometry = _library_for(module), module.geometry
-    kinds = {geometry.encoder_attention["type"], geometry.decoder_attention["type"]}
-    if precision == "float32" or kinds != {"dot_product"} or (precision == "int8" and not library):
+    library, held = _library_for(module), module.held_precision
+    if held not in (precision, "float32"):
+        raise InputError(
+            f"This archive stores its weights in {held}, so it cannot predict in {precision}. "
+            "Leave the precision out, or use the model that it was made from."
+        )
+    if held == precision or not module.geometry.has_t5_attention:
+        return
+    if precision == "int8" and library is None:
         return
     for block in (*module.encoder.blocks, *module.decoder.blocks):
         for parent in [part for part in block.modules() if not isinstance(part, nn.Linear)]:

@@ -225,7 +225,7 @@ class Weights:
             dtype, form = (torch.bfloat16, c.BFLOAT16) if is_narrow else (torch.float32, c.FLOAT32)
             weights = self._array(layer.weight, outputs, inputs, dtype=dtype)
             return c.Matrix(self._address(weights), None, bias, inputs, outputs, form)
-        _require((layer.out_features, layer.in_features) == (outputs, inputs))
+        _require(layer.shape == (outputs, inputs))
         form, rows, columns = (
             self.library.format_for(layer.bits),
             *(padded(n, ROTATION) for n in (outputs, inputs)),
@@ -251,7 +251,9 @@ def narrowed(layer: Any, precision: str, library: Any) -> nn.Module:
 
 
 def _rounded(layer: Any, bits: int, library: c.Library) -> IntegerLinear:
-    return IntegerLinear(layer.weight, layer.bias, bits, library.panels[library.format_for(bits)])
+    rounded = IntegerLinear.rounding(layer.weight, bits, library.panels[library.format_for(bits)])
+    rounded.bias = layer.bias
+    return rounded
 
 
 def _adapted_weight(layer: Any, adapters: List[str]) -> Tensor:

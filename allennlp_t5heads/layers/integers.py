@@ -6,7 +6,7 @@ inputs alike, and their product stays what it was.
 """
 
 from functools import lru_cache
-from typing import NamedTuple, Optional
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,15 +25,16 @@ class Panels(NamedTuple):
     offset: int = 0
 
     def of(self, rows: Tensor) -> Tensor:
-        shifted = (rows.short() + self.offset).to(rows.dtype)
-        return shifted.view(-1, self.width, rows.size(1) // self.together, self.together).transpose(
-            1, 2
-        )
+        shape = -1, self.width, rows.size(1) // self.together, self.together
+        return _shifted(rows, self.offset).view(shape).transpose(1, 2)
 
     def rows(self, panels: Tensor) -> Tensor:
-        return (panels.transpose(1, 2).flatten(2).flatten(0, 1).short() - self.offset).to(
-            panels.dtype
-        )
+        return _shifted(panels.transpose(1, 2).flatten(2).flatten(0, 1), -self.offset)
+
+
+def _shifted(integers: Tensor, offset: int) -> Tensor:
+    """Bytes wrap around, so that 127 + 128 has the bits of an unsigned 255."""
+    return (integers.short() + offset).to(integers.dtype) if offset else integers
 
 
 def padded(count: int, size: int) -> int:
@@ -56,26 +57,38 @@ class IntegerLinear(nn.Module):
 
     integers: Tensor
     scales: Tensor
+    bias: Any
 
-    @torch.no_grad()
-    def __init__(self, weight: Tensor, bias: Optional[Tensor], bits: int, panels: Panels) -> None:
+    def __init__(
+        self, outputs: int, inputs: int, integers: Tensor, scales: Tensor, bits: int, panels: Panels
+    ) -> None:
         super().__init__()
-        self.out_features, self.in_features = weight.shape
-        self.bias, self.bits, self.panels = bias, bits, panels
+        self.out_features, self.in_features, self.bits, self.panels = outputs, inputs, bits, panels
+        self.register_buffer("integers", integers)
+        self.register_buffer("scales", scales)
+        self.register_parameter("bias", None)
+
+    @classmethod
+    @torch.no_grad()
+    def rounding(cls, weight: Tensor, bits: int, panels: Panels) -> "IntegerLinear":
         outputs, inputs = (padded(size, ROTATION) for size in weight.shape)
         shape = outputs // panels.width, inputs // panels.together, panels.width, panels.together
-        dtype = torch.int16 if bits > 8 else torch.int8
-        self.register_buffer("integers", torch.empty(shape, dtype=dtype))
-        self.register_buffer("scales", torch.empty(outputs))
+        integers = torch.empty(shape, dtype=torch.int16 if bits > 8 else torch.int8)
+        scales = torch.empty(outputs)
         for top in range(0, outputs, _ROWS_AT_ONCE):
-            scales, rows = self.scales[top : top + _ROWS_AT_ONCE], weight[top : top + _ROWS_AT_ONCE]
-            rows = F.pad(rows.float(), (0, inputs - self.in_features, 0, len(scales) - len(rows)))
+            units, rows = scales[top : top + _ROWS_AT_ONCE], weight[top : top + _ROWS_AT_ONCE]
+            rows = F.pad(rows.float(), (0, inputs - rows.size(1), 0, len(units) - len(rows)))
             if bits <= 8:
                 rows = _rotated(rows).div_(ROTATION)
-            units = rows.abs().amax(1).clamp_min(1e-30) / (2 ** (bits - 1) - 1)
-            scales.copy_(torch.maximum(units, rows.norm(dim=1) / WORD_NORM))
-            whole = panels.of(rows.div_(scales.unsqueeze(1)).round_().to(dtype))
-            self.integers[top // panels.width :][: len(whole)] = whole
+            peaks = rows.abs().amax(1).clamp_min(1e-30)
+            units.copy_(torch.maximum(peaks / (2 ** (bits - 1) - 1), rows.norm(dim=1) / WORD_NORM))
+            whole = panels.of(rows.div_(units.unsqueeze(1)).round_().to(integers.dtype))
+            integers[top // panels.width :][: len(whole)] = whole
+        return cls(weight.size(0), weight.size(1), integers, scales, bits, panels)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([self.out_features, self.in_features])
 
     def lay_out(self, panels: Panels) -> None:
         if panels != self.panels:

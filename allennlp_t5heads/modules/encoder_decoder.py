@@ -1,6 +1,6 @@
 """The one encoder-decoder behind every family, and the weights that it holds."""
 
-from typing import Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from allennlp_t5heads.compat import release_freed_memory
 from allennlp_t5heads.compat.kernels import on_cpu
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.layers.integers import IntegerLinear
 from allennlp_t5heads.layers.layout import Layout
 from allennlp_t5heads.layers.linear import Linear, is_plain
 from allennlp_t5heads.modules.stack import Stack, StackOutput
@@ -135,7 +136,7 @@ class EncoderDecoder(nn.Module):
         """From the decoder's states [tokens, D] to [tokens, vocabulary], in their own type."""
         return self.lm_head(self.scale_output(hidden)).to(hidden.dtype)
 
-    def adopt_weights(self, tensors: Dict[str, Tensor]) -> None:
+    def adopt_weights(self, tensors: Dict[str, Any]) -> None:
         """Use these tensors, uncopied, as the weights. A shared weight needs one of its names."""
         own = self.state_dict(keep_vars=True)
         found = {id(own[name]) for name in tensors if name in own}
@@ -151,7 +152,21 @@ class EncoderDecoder(nn.Module):
             more = f", and {len(problems) - 5} more" if len(problems) > 5 else ""
             raise InputError(f"The weights do not fit the model: {'; '.join(problems[:5])}{more}.")
         for name, tensor in tensors.items():
-            own[name].data = tensor.detach()
+            if isinstance(tensor, IntegerLinear):  # It takes the place of the weight's layer.
+                *path, layer, _ = name.split(".")
+                parent = self.get_submodule(".".join(path))
+                tensor.bias = getattr(parent, layer).bias
+                setattr(parent, layer, tensor)
+            else:
+                own[name].data = tensor.detach()
+
+    @property
+    def held_precision(self) -> str:
+        """The form in which the blocks hold their matrices."""
+        layer = self.encoder.blocks[0].layer[-1].ff_proj.wo
+        if isinstance(layer, IntegerLinear):
+            return "int8"
+        return "bfloat16" if layer.weight.dtype == torch.bfloat16 else "float32"
 
     def resize_token_embeddings(self, new_size: int) -> None:
         """Cut or extend the vocabulary. Tied weights stay tied."""
