@@ -119,7 +119,7 @@ def attention_maps(
 
     probe_pairs(module, [source_ids], [target_ids], 1, keep)
     unknown = tokenizer.unrepresentable(" ".join(texts).replace(UNKNOWN, ""))
-    return AttentionMaps(*texts, **sites, unknown=unknown)
+    return AttentionMaps(texts[0], texts[1], **sites, unknown=unknown)
 
 
 def _labels(tokenizer: TextTokenizer, ids: List[int], text: str) -> List[str]:

@@ -1,7 +1,7 @@
 """Charts of heads' diversity and importance, and of exposure bias."""
 
 import math
-from typing import Mapping, Tuple
+from typing import Any, Mapping
 
 import numpy
 from matplotlib.colors import LogNorm
@@ -51,9 +51,7 @@ def exposure_figure(exposure: Exposure) -> Figure:
     return _tidy(figure)
 
 
-def importance_figure(
-    importances: Mapping[Tuple[str, int, int], float], geometry: Geometry
-) -> Figure:
+def importance_figure(importances: Mapping[Any, float], geometry: Geometry) -> Figure:
     """A grid of layers and heads for each site, on one logarithmic scale."""
     highest = max(importances.values()) or 1.0
     lowest = min(max(min(importances.values()), highest / _COLOUR_RANGE), highest / 10)
@@ -61,8 +59,8 @@ def importance_figure(
     panels = figure.subplots(1, len(SITES))
     for axes, site in zip(panels, SITES):
         grid = numpy.full((geometry.num_layers(site), geometry.num_attention_heads), numpy.nan)
-        for head in filter(lambda head: head[0] == site, importances):
-            grid[head[1:]] = max(importances[head], lowest)
+        for head in filter(lambda head: head.site == site, importances):
+            grid[head.layer, head.head] = max(importances[head], lowest)
         image = axes.imshow(grid, norm=LogNorm(lowest, highest), aspect="auto")
         axes.set(title=site, xlabel="head")
         for axis in (axes.xaxis, axes.yaxis):

@@ -68,7 +68,8 @@ def trim_and_try(
 
 def _unseen_pairs(whole: Checkpoint, paths: Sequence[str], encoding: str, most: int) -> List[Pair]:
     """From the first file that the model's reader takes. Without one, any text is a source."""
-    reader, rows = reader_of(whole, {"encoding": encoding}).for_prediction(), []
+    reader = reader_of(whole, {"encoding": encoding}).for_prediction()
+    rows: List[Pair] = []
     for path in paths:
         with suppress(InputError):
             rows = rows or sample(
@@ -84,11 +85,12 @@ def _unseen_pairs(whole: Checkpoint, paths: Sequence[str], encoding: str, most: 
 
 
 def _compare(whole: Checkpoint, trimmed: Checkpoint, pairs: List[Pair], cuda_device: int) -> Trial:
-    texts, losses, tokens, target_tokens = [], [], [], 0
+    texts: List[List[str]] = []
+    losses, tokens, target_tokens = [], [], 0
     for checkpoint in whole, trimmed:
         reader = reader_of(checkpoint).for_prediction()
         module = checkpoint.build().eval().to(int_to_device(cuda_device))
-        scheduler, prompts = Scheduler(module, checkpoint.tokenizer), reader.prompts(pairs)
+        scheduler, prompts = Scheduler(module, checkpoint.tokenizer), reader.prompts(pairs, True)
         texts.append([output.text for output in greedy_answers(scheduler, prompts)])
         # A row without a target has the whole model's answer for one.
         targets = checkpoint.tokenizer.encode(
