@@ -24,8 +24,15 @@ from harness import (
     peak_megabytes,
     random_mt5,
 )
+from limits import Calls, machine_rates
 
 MAX_SOURCE_TOKENS = 512
+HELD_TO_AVX2 = {
+    "ALLENNLP_T5HEADS_KERNELS": "avx2",
+    "CT2_FORCE_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 
 
 class Workload(NamedTuple):
@@ -36,12 +43,13 @@ class Workload(NamedTuple):
     batch_size: int = 32
     max_steps: int = 128
     min_steps: int = 0
-    precisions: Tuple[str, ...] = ("float32", "int8")
+    variables: Dict[str, str] = {}
 
 
 class System:
     def __init__(self, workload: Workload, precision: str, work: Path) -> None:
         self.workload = workload
+        os.environ.update(workload.variables)
         self.import_libraries()
         self.after_imports = peak_megabytes()
         self.load(precision, work)
@@ -72,12 +80,19 @@ class Ours(System):
         self.predictor_class = T5HeadsPredictor
 
     def load(self, precision: str, work: Path) -> None:
-        self.predictor = self.predictor_class.load(self.workload.model, precision=precision)
-        self.predictor.model.t5.beam_search.min_steps = self.workload.min_steps
+        self.predictor = self.predictor_class.load(
+            self.workload.model, precision, source_max_tokens=MAX_SOURCE_TOKENS, split="none"
+        )
+        self.calls = Calls(self.predictor)
 
     def generate(self, texts: List[str]) -> List[str]:
-        job = self.workload
-        return self.predictor.generate(texts, job.beam_size, job.max_steps, job.batch_size)
+        job, self.calls.sources, self.calls.steps = self.workload, [], []
+        limits = job.beam_size, job.max_steps, job.batch_size
+        texts = self.predictor.generate(texts, *limits, min_steps=job.min_steps)
+        return [text.replace("\ufffd", "") for text in texts]  # The others hide the unknown token.
+
+    def least_seconds(self, *rates: float) -> float:
+        return self.calls.least_seconds(*rates)
 
 
 class Peer(System):
@@ -157,25 +172,31 @@ def build_workload(name: str, data: Path, work: Path) -> Workload:
         papers = [json.loads(line) for line in lines(data / "scitldr" / "dev.jsonl", 64)]
         sources = ["summarize: " + " ".join(paper["source"]) for paper in papers]
         targets = [paper["target"] for paper in papers]
-        return Workload(FLAN, sources, targets, max_steps=64, precisions=("float32",))
+        return Workload(FLAN, sources, targets, max_steps=64)
     english, german = (news_sample(data, side) for side in ("en", "de"))
     if name == "mt5":
-        fixed = {"max_steps": 32, "min_steps": 32, "precisions": ("float32",)}
-        return Workload(random_mt5(work), english[:64], None, **fixed)  # type: ignore[arg-type]
+        return Workload(random_mt5(work), english[:64], None, max_steps=32, min_steps=32)
     sources = ["translate English to German: " + line for line in english]
     references = [[line] for line in german]
-    if name == "single":
-        return Workload(FLAN, sources[:16], references[:16], batch_size=1, precisions=("float32",))
+    if name.startswith("single"):
+        model = FLAN if name == "single" else "google-t5/t5-small"
+        return Workload(model, sources[:16], references[:16], batch_size=1)
+    if name == "base":
+        return Workload("google/flan-t5-base", sources[:48], references[:48], max_steps=96)
+    if name == "avx2":
+        return Workload(FLAN, sources, references, variables=HELD_TO_AVX2)
     return Workload(FLAN, sources, references, beam_size=4 if name == "beam" else 1)
 
 
-def measure(name: str, args: argparse.Namespace) -> List[Dict[str, Any]]:
+def measure(
+    name: str, args: argparse.Namespace, rates: Tuple[float, float]
+) -> List[Dict[str, Any]]:
     workload = build_workload(name, args.data, args.work)
     converted = _converted_folder(workload.model, args.work)
     if not converted.exists():
         in_own_process(_convert, workload.model, converted)
-    entries = [("transformers", Transformers, "float32")]
-    for precision in workload.precisions:
+    entries = [("transformers", Transformers, "float32")] * (name in args.transformers)
+    for precision in ("float32", "int8"):
         entries += [("CTranslate2", CTranslate2, precision), ("t5heads", Ours, precision)]
     contenders = {
         (label, precision): Contender(system, workload, precision, args.work)
@@ -195,17 +216,18 @@ def measure(name: str, args: argparse.Namespace) -> List[Dict[str, Any]]:
     rows = []
     for (label, precision), contender in contenders.items():
         peak, added = contender.call("memory")
+        least = contender.call("least_seconds", *rates) if label == "t5heads" else None
         contender.close()
         best, outputs = min(times[label, precision]), texts[label, precision]
-        # int8 is compared with the same system's float32, and float32 with transformers'.
-        standard = texts[label if precision == "int8" else "transformers", "float32"]
+        # int8 is compared with the same system's float32, and float32 with the first system's.
+        standard = texts[label if precision == "int8" else entries[0][0], "float32"]
         rows.append(
             {
                 "Workload": name,
                 "System": f"{label} {precision}",
-                "Seconds": f"{best:.1f}",
-                "× transformers": f"{min(times['transformers', 'float32']) / best:.1f}",
+                "Seconds": f"{best:.2f}",
                 "× CTranslate2": f"{min(times['CTranslate2', precision]) / best:.2f}",
+                "Of the limit": f"{least / best:.0%}" if least else "",
                 "Peak MB": f"{peak:.0f}",
                 "Above imports": f"{added:.0f}",
                 "chrF": _chrf(outputs, workload.references),
@@ -226,18 +248,27 @@ def _chrf(outputs: List[str], references: Optional[List[List[str]]]) -> str:
 
 
 def main() -> None:
-    names = ["greedy", "beam", "single", "long", "mt5"]
+    names = ["greedy", "beam", "single", "long", "mt5", "base", "single-t5", "avx2"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds wmt/ and scitldr/")
     parser.add_argument("--work", type=Path, default=Path("runs/bench"), help="for model files")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument(
+        "--transformers",
+        nargs="*",
+        choices=names,
+        default=names[:2],
+        help="the workloads that it runs too",
+    )
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(args.threads)
     args.work.mkdir(parents=True, exist_ok=True)
-    print(describe_machine("torch", "transformers", "ctranslate2"), f"; {args.threads} threads\n")
-    print(markdown_table([row for name in args.only for row in measure(name, args)]))
+    rates = in_own_process(machine_rates)
+    print(describe_machine("torch", "transformers", "ctranslate2"), f"; {args.threads} threads")
+    print(f"Limits: {2 * rates[0] / 1e9:.0f} GFLOP/s, and {rates[1] / 1e9:.0f} GB/s\n")
+    print(markdown_table([row for name in args.only for row in measure(name, args, rates)]))
 
 
 if __name__ == "__main__":

@@ -80,7 +80,9 @@ def _write_random_mt5(folder: Path) -> None:
     from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
     with tempfile.TemporaryDirectory() as alone:
-        shutil.copy(hf_hub_download(MULTILINGUAL_TOKENIZER, "tokenizer.json"), alone)
+        pieces = hf_hub_download(MULTILINGUAL_TOKENIZER, "sentencepiece.bpe.model")
+        shutil.copy(pieces, Path(alone, "spiece.model"))  # the form in which mT5 has its own
+        Path(alone, "tokenizer_config.json").write_text('{"pad_token": "<s>", "extra_ids": 0}')
         tokenizer = TextTokenizer.load(alone)
     torch.manual_seed(0)
     ids = {"pad_token_id": tokenizer.pad_id, "eos_token_id": tokenizer.eos_id}
