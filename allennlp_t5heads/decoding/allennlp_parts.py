@@ -61,7 +61,7 @@ def search_with_parts(job: Job) -> Search:
             for constraint, state in zip(options.constraints, states)
         ]
         if len(beams) == 1:
-            job.written = beams[0].tokens
+            job.written = beams[0]
     return job.ranked(list(filter(_is_possible, beams)))
 
 

@@ -30,7 +30,7 @@ def beam_search(job: Job) -> Search:
         candidates.sort(key=itemgetter(0), reverse=True)
         beams = [beam.then(*how) if how else beam for _, beam, how in candidates[:width]]
         if width == 1 and beams:
-            job.written = beams[0].tokens
+            job.written = beams[0]
     return job.ranked(beams)
 
 

@@ -19,7 +19,7 @@ from allennlp_t5heads.engine.rows import Offer, Path, Row
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.tokenization import TextTokenizer
 
-_MOST_ROWS = 64  # of one walk in one step
+MOST_ROWS = 64  # of one walk in one step
 _FIRST_ROWS = 2  # of a walk that can rule branches out, which widens as it goes on
 
 Found = List[Tuple[int, Hypothesis]]  # each with its number among the texts
@@ -122,9 +122,9 @@ def _walk_all(job: Job, tree: Tree) -> Walk:
     reached = {tree: Hypothesis()}  # the nodes whose parents have run
     waiting: List[Tuple[Tree, int, Path]] = [(tree, job.start, ())]
     while waiting:
-        job.columns.reserve(_MOST_ROWS, {id(past): past for _, _, past in waiting}.values())
+        job.columns.reserve(MOST_ROWS, {id(past): past for _, _, past in waiting}.values())
         nodes, rows = [], []
-        while waiting and len(rows) < _MOST_ROWS:
+        while waiting and len(rows) < MOST_ROWS:
             node, token, past = waiting.pop()
             nodes.append(node)
             rows.append(_row(job, node, token, past))
@@ -167,6 +167,6 @@ def _walk_likeliest(job: Job, tree: Tree, count: int) -> Walk:
         waiting += sorted(begun, key=lambda entry: entry[0].total)
         if len(found) >= count:
             found = heapq.nlargest(count, found, key=lambda entry: (entry[1].total, -entry[0]))
-            floor, width = found[-1][1].total, min(2 * width, _MOST_ROWS)
+            floor, width = found[-1][1].total, min(2 * width, MOST_ROWS)
             waiting = [entry for entry in waiting if entry[0].total >= floor]
     return found

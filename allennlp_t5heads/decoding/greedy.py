@@ -66,7 +66,7 @@ def greedy_search(job: Job) -> Search:
             seen.append(offer.tokens[0])
             if offer.tokens[0] != guess or job.has_ended(best):
                 break
-        job.written = best.tokens
+        job.written = best
     return job.ranked([best])
 
 

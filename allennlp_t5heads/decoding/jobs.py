@@ -72,7 +72,7 @@ class Job:
         self.rules = Rules(self.options, geometry, tokenizer, self.limit)
         self.columns = Columns()
         self.spare_rows = 0  # that its next step can have at little cost
-        self.written: Sequence[int] = ()  # so far, by a search with a single hypothesis
+        self.written = Hypothesis()  # so far, by a search with a single hypothesis
         self.outputs: List[Output] = []  # best first
         self.error: Optional[Exception] = None
 

@@ -48,7 +48,7 @@ def sampling(job: Job, generators: Sequence[Generator]) -> Search:
             if not offer.tokens:
                 return job.ranked([])
             each = _extended(job, each, row, offer, random)
-            job.written = each.tokens
+            job.written = each
             if job.has_ended(each) or len(each.tokens) == job.limit:
                 found.append(each)
             else:
@@ -74,14 +74,15 @@ def draw(scores: numpy.ndarray, options: SearchOptions, random: Generator) -> in
         places = leaders(scores, options.top_k)
         scores = scores[places]
     weights = numpy.zeros(len(scores) + -len(scores) % _GROUP, numpy.float32)
-    numpy.exp((scores - scores.max()) / (options.temperature or 1), out=weights[: len(scores)])
+    temperature = min(max(options.temperature or 1, 1e-30), 1e30)  # within float32
+    numpy.exp((scores - scores.max()) / temperature, out=weights[: len(scores)])
     drawn = _race(weights, random)
     if options.top_p is not None and options.top_p < 1:
         # A token is in the nucleus if the likelier ones hold less than top_p. This needs no sort.
-        nucleus = options.top_p * weights.sum()
+        nucleus = options.top_p * float(weights.sum())
         while True:
             weights *= weights > weights[drawn]  # What is no likelier is outside, if this one is.
-            if weights.sum() < nucleus:
+            if not float(weights.sum()) >= nucleus:  # NaN ends it too.
                 break
             drawn = _race(weights, random)
     return drawn if places is None else int(places[drawn])

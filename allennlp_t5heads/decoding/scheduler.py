@@ -1,12 +1,17 @@
-"""Runs many searches in the same steps, and gives a slot to the next as soon as it is free."""
+"""Runs many searches in the same steps, and gives a slot to the next as soon as it is free.
 
+Jobs of one client start in their order. Clients take turns, by the tokens of their sources, and one
+that has no job running waits for no slot. So nobody waits for another's many or long jobs.
+"""
+
+import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Callable, Deque, Dict, Iterator, List, Optional, Sequence
+from typing import Any, Callable, Deque, Dict, Hashable, Iterator, List, Optional, Sequence
 
 from allennlp_t5heads.decoding.allennlp_parts import own_search, search_with_parts
 from allennlp_t5heads.decoding.beams import beam_search
-from allennlp_t5heads.decoding.choices import choices_for, choosing, scoring
+from allennlp_t5heads.decoding.choices import MOST_ROWS, choices_for, choosing, scoring
 from allennlp_t5heads.decoding.greedy import greedy_search
 from allennlp_t5heads.decoding.jobs import Job, Output, Request, Search
 from allennlp_t5heads.decoding.options import SearchOptions
@@ -20,12 +25,21 @@ from allennlp_t5heads.tokenization import TextTokenizer
 _BEAMS_A_SLOT = 8
 
 
-@dataclass
-class _Progress:
+@dataclass(eq=False)
+class Plan:
+    """How a job is searched, and how far it has come."""
+
+    job: Job
     search: Search
     slots: int = 1
+    written_tokens: int = 0  # the most that its cache holds beside the source
+    client: Hashable = None
     cache: Any = None  # from when its source is encoded
     rows: List[Row] = field(default_factory=list)  # of its next step
+
+    @property
+    def tokens(self) -> int:
+        return len(self.job.request.source) + self.written_tokens
 
 
 class Scheduler:
@@ -37,53 +51,64 @@ class Scheduler:
         tokenizer: Optional[TextTokenizer] = None,
         precision: str = "float32",
         slots: int = SearchOptions.batch_size,
+        room: float = math.inf,
+        step_tokens: float = math.inf,
     ) -> None:
+        """Running jobs may cache `room` tokens. A step encodes new sources of `step_tokens`."""
         self.module, self.tokenizer = module, tokenizer
+        self.room, self.step_tokens = room, step_tokens
         self.slots, self.vocabulary = slots, module.geometry.vocab_size
         if tokenizer is not None:  # Ids past the tokenizer's have no text.
             self.vocabulary = min(self.vocabulary, len(tokenizer))
         self.runner = runner_for(module, precision, self.vocabulary)
-        self.waiting: Deque[Job] = deque()
         self.running: List[Job] = []
-        self._progress: Dict[Job, _Progress] = {}
-        self._entering: List[Job] = []  # those whose sources are being encoded
-        self._encoding: Iterator[Optional[List[Any]]] = iter(())
+        self._plans: Dict[Job, Plan] = {}
+        self._waiting: Dict[Hashable, Deque[Plan]] = {}  # by client
+        self._clock = 0  # the tokens of all sources admitted so far
+        self._due: Dict[Hashable, int] = {}  # by that clock, for each client's next job
+        self._encodings: Dict[Iterator[Optional[List[Any]]], List[Plan]] = {}  # the next first
         self._finished: List[Job] = []
 
     def __len__(self) -> int:
         """The jobs that `step` has yet to return."""
-        return len(self._progress) + len(self._finished)
+        return len(self._plans) + len(self._finished)
 
     def add(self, request: Request, seeds: Optional[Seeds] = None) -> Job:
         """Refuses a bad request. With `seeds`, a source that comes again gets other samples."""
-        job = Job(request, self.module.geometry, self.tokenizer)
-        if not request.source:
+        return self.enter(self.plan(request, seeds or Seeds()))
+
+    def enter(self, plan: Plan, client: Hashable = None) -> Job:
+        job, plan.client = plan.job, client
+        if not job.request.source:
             job.outputs = [Output("", [job.end], 0.0, 0.0, False, [0.0])]
             self._finished.append(job)
             return job
-        self.module.encoder.check_length(len(request.source))
-        self._progress[job] = self._plan(job, seeds or Seeds())
-        self.waiting.append(job)
+        self._plans[job] = plan
+        self._waiting.setdefault(client, deque()).append(plan)
+        self._due.setdefault(client, self._clock + len(job.request.source))
         return job
 
     def cancel(self, job: Job) -> None:
         """Forget a job, wherever it is. `step` never returns it."""
-        progress = self._progress.pop(job, None)
-        if progress is not None and progress.cache is not None:
-            self.runner.release(progress.cache)
-        for place in (self.running, self._finished, self.waiting):
-            if job in place:
-                place.remove(job)
-                break
+        plan = self._plans.pop(job, None)
+        if plan is None:
+            self._finished = [other for other in self._finished if other is not job]
+        elif plan.cache is not None:
+            self.runner.release(plan.cache)
+            self.running.remove(job)
+            plan.cache, plan.rows = None, []
+            plan.search.close()
+        elif plan in self._waiting.get(plan.client, ()):
+            self._leave_line(plan)
 
     def step(self) -> List[Job]:
         """Admit what there is room for, and take a step. Return the jobs that have finished."""
         self._admit()
         if self.running:
             jobs = list(self.running)
-            running = [self._progress[job] for job in jobs]
-            rows = [progress.rows for progress in running]
-            offers, start = self.runner.step([progress.cache for progress in running], rows), 0
+            running = [self._plans[job] for job in jobs]
+            rows = [plan.rows for plan in running]
+            offers, start = self.runner.step([plan.cache for plan in running], rows), 0
             for job, own in zip(jobs, rows):
                 job.spare_rows = self.runner.cheap_rows // len(jobs) - 1
                 self._advance(job, offers[start : start + len(own)])
@@ -113,30 +138,23 @@ class Scheduler:
                 on_progress(len(finished))
         return [job.outputs for job in sorted(places, key=places.__getitem__)]
 
-    def stream(self, job: Job) -> Iterator[str]:
-        """Step until `job` has finished, and give its text in pieces as they become certain."""
-        given = ""
-        while self:
-            self.step()
-            if job.error is not None:
-                raise job.error
-            text = self.certain_text(job)
-            if len(text) > len(given):
-                yield text[len(given) :]
-                given = text
-
     def certain_text(self, job: Job) -> str:
         """How the job's best output is sure to begin. Beams and choices show only at the end."""
         if job.outputs or self.tokenizer is None:
             return job.outputs[0].text if job.outputs else ""
-        (text,) = self.tokenizer.decode([job.written], job.request.keep_sentinels)
+        (text,) = self.tokenizer.decode([job.written.tokens], job.request.keep_sentinels)
         return text.rstrip("\ufffd").rstrip()  # It may be half of a character, or a last space.
 
-    def _plan(self, job: Job, seeds: Seeds) -> _Progress:
-        request, options, decoder = job.request, job.options, self.module.decoder
+    def plan(self, request: Request, seeds: Seeds) -> Plan:
+        """The first half of `add`, which may be slow and is for any thread. `enter` is the rest."""
+        job = Job(request, self.module.geometry, self.tokenizer)
+        options, decoder = job.options, self.module.decoder
+        if not request.source:  # It is never searched.
+            return Plan(job, greedy_search(job))
+        self.module.encoder.check_length(len(request.source))
         if request.target is not None:
             decoder.check_length(len(request.target))
-            return _Progress(scoring(job, request.target))
+            return Plan(job, scoring(job, request.target), 1, len(request.target))
         generators = []
         if options.samples and not request.ranks_all:
             generators = seeds.generators(options.seed, request.source, options.n_best)
@@ -146,48 +164,90 @@ class Scheduler:
             if not choices.texts:
                 raise InputError(f"No choice is allowed by {job.rules.names()}. Loosen one.")
             decoder.check_length(choices.longest)
-            return _Progress(choosing(job, choices, generators))
+            width = min(len(choices.texts), MOST_ROWS)
+            return Plan(job, choosing(job, choices, generators), 1, width * choices.longest)
         options.check(self.vocabulary, decoder.positions.limit)
         if options.own_search is not None:
-            run = lambda rows: self.runner.step([self._progress[job].cache], [rows])  # noqa: E731
-            return _Progress(own_search(job, run))
+            run = lambda rows: self.runner.step([self._plans[job].cache], [rows])  # noqa: E731
+            return Plan(job, own_search(job, run), 1, options.beam_size * job.limit)
         if generators:
-            return _Progress(sampling(job, generators), min(options.n_best, options.batch_size))
+            width = min(options.n_best, options.batch_size)
+            return Plan(job, sampling(job, generators), width, width * job.limit)
         is_greedy = options.beam_size == 1 and options.repetition_penalty == 1
         search = greedy_search if is_greedy else beam_search
         if options.constraints or options.sampler:
             search = search_with_parts
-        return _Progress(search(job), max(1, options.beam_size // _BEAMS_A_SLOT))
+        slots = max(1, options.beam_size // _BEAMS_A_SLOT)
+        return Plan(job, search(job), slots, options.beam_size * job.limit)
 
     def _admit(self) -> None:
-        """A long source is encoded a stretch at each step, so that it stalls no running job."""
-        if not self._entering:
-            used = sum(self._progress[job].slots for job in self.running)
-            while self.waiting and (
-                not used or used + self._progress[self.waiting[0]].slots <= self.slots
-            ):
-                self._entering.append(self.waiting.popleft())
-                used += self._progress[self._entering[-1]].slots
-            if not self._entering:
+        """Long sources take turns to be encoded, a stretch at each step, so they stall no job."""
+        if self._encodings:
+            encoding = next(iter(self._encodings))
+            self._encode(encoding, self._encodings.pop(encoding))
+        short = []
+        for plan in self._admitted() if self._waiting else ():
+            if len(plan.job.request.source) > self.step_tokens:
+                self._encodings[self.runner.encode([plan.job.request.source])] = [plan]
+            else:
+                short.append(plan)
+        if short:
+            self._encode(self.runner.encode([plan.job.request.source for plan in short]), short)
+
+    def _admitted(self) -> Iterator[Plan]:
+        """Takes the jobs that may start now out of their lines."""
+        entering = [plan for plans in self._encodings.values() for plan in plans]
+        started = [*map(self._plans.__getitem__, self.running), *entering]
+        slots, tokens = sum(plan.slots for plan in started), sum(plan.tokens for plan in started)
+        served, encoded = {plan.client for plan in started}, 0
+        passed = {plan.client for plan in entering}
+        while clients := [client for client in self._waiting if client not in passed]:
+            client = min(clients, key=self._due.__getitem__)
+            plan = self._waiting[client][0]
+            length = len(plan.job.request.source)
+            has_slot = client not in served or slots + plan.slots <= self.slots
+            # A job gets half of the free room at most, so large ones leave some for small ones.
+            if not has_slot or (served and 2 * plan.tokens > self.room - tokens):
+                passed.add(client)
+                continue
+            if length > self.step_tokens:
+                passed.add(client)
+            elif (encoded := encoded + length) > self.step_tokens:
                 return
-            self._encoding = self.runner.encode([job.request.source for job in self._entering])
-        caches = next(self._encoding)
-        if caches is None:
+            served.add(client)
+            slots, tokens = slots + plan.slots, tokens + plan.tokens
+            self._clock += length
+            self._leave_line(plan)
+            yield plan
+
+    def _leave_line(self, plan: Plan) -> None:
+        line = self._waiting[plan.client]
+        line.remove(plan)
+        if line:
+            self._due[plan.client] = self._clock + len(line[0].job.request.source)
+        else:
+            del self._waiting[plan.client], self._due[plan.client]
+
+    def _encode(self, encoding: Iterator[Optional[List[Any]]], plans: List[Plan]) -> None:
+        """One stretch of it. A job may have been cancelled since the last."""
+        if not any(plan.job in self._plans for plan in plans):
             return
-        entering, self._entering = self._entering, []
-        for job, cache in zip(entering, caches):
-            if job in self._progress:
-                self._progress[job].cache = cache
-                self.running.append(job)
-                self._advance(job, None)
-            else:  # It was cancelled meanwhile.
+        caches = next(encoding)
+        if caches is None:
+            self._encodings[encoding] = plans
+        for plan, cache in zip(plans, caches or ()):
+            if plan.job in self._plans:
+                plan.cache = cache
+                self.running.append(plan.job)
+                self._advance(plan.job, None)
+            else:
                 self.runner.release(cache)
 
     def _advance(self, job: Job, offers: Optional[List[Offer]]) -> None:
-        progress = self._progress[job]
+        plan = self._plans[job]
         try:
             job.check(offers or ())
-            progress.rows = progress.search.send(offers)  # type: ignore[arg-type]
+            plan.rows = plan.search.send(offers)  # type: ignore[arg-type]
             return
         except StopIteration as stop:
             job.outputs = self._with_texts(job, stop.value)
