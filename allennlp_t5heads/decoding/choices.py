@@ -11,6 +11,7 @@ from typing import Dict, Generator, Iterable, List, Optional, Sequence, Tuple
 import numpy
 from numpy.random import Generator as Random
 
+from allennlp_t5heads.decoding.grammar import grammar_for
 from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Search
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.rules import repeating
@@ -60,6 +61,9 @@ class Choices:
                     "(add-tokens)."
                 )
         allowed = {ids: text for ids, text in seen.items() if _is_allowed(text, ids, options)}
+        if options.has_grammar:
+            conforms = grammar_for(tokenizer, options).matches
+            allowed = {ids: text for ids, text in allowed.items() if conforms(text)}
         self.texts, self.tree = list(allowed.values()), Tree.of(allowed)
         self.longest = max(map(len, allowed), default=0)
 
@@ -72,6 +76,8 @@ def choices_for(tokenizer: TextTokenizer, options: SearchOptions) -> Choices:
         target_prefixes=options.target_prefixes,
         min_steps=options.min_steps,
         no_repeat_ngram_size=options.no_repeat_ngram_size,
+        json_schema=options.json_schema,
+        regex=options.regex,
     )
     return _choices(tokenizer, deciding)
 

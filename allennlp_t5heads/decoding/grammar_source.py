@@ -34,7 +34,7 @@ _REMARKS = (
 # The parts of an expression. Those in the group stand for one character.
 _PART = regex.compile(
     r"\(\?(?:P?<\w+>|[a-zA-Z-]*[:)])|\{[\d, ]+\}|[()|*+?^$]|\\[AZzbB]"
-    r"|(\[\^?\]?(?:\\.|[^\]\\])*+\]|\\[pPxu]\{[^}]*\}|\\[pP].|\\x..|\\u.{4}|\\U.{8}|\\.|.)",
+    r"|(\[\^?\]?(?:\\.|[^\]\\])*+\]?|\\[pPxu]\{[^}]*\}?|\\[pP].|\\x..|\\u.{4}|\\U.{8}|\\.|.)",
     regex.DOTALL,
 )
 # Python's meaning, where llguidance's is another.
@@ -77,15 +77,12 @@ def from_schema(text: str) -> Source:
     factor = 1
     for place, each in places.items():
         for key in list(each):
-            if (
-                key in _REMARKS
-                or key.startswith("x-")
-                or (key, each[key]) == ("uniqueItems", False)
-            ):
+            is_remark = key in _REMARKS or (key.startswith("x-") and key != "x-guidance")
+            if is_remark or (key, each[key]) == ("uniqueItems", False):
                 del each[key]
             else:
                 _check_keyword(each, key, place, places)
-        if isinstance(each.get("multipleOf"), (int, float)):
+        if type(each.get("multipleOf")) in (int, float):
             number = Decimal(str(each["multipleOf"])).normalize()
             whole = int(number.scaleb(-min(0, int(number.as_tuple().exponent)))) or 1
             factor *= abs(whole) // math.gcd(factor, whole)
@@ -160,10 +157,12 @@ def _listed(value: Any) -> List[Any]:
 
 
 def _numbers(value: Any) -> List[float]:
-    if isinstance(value, (list, dict)):
-        inner = value.values() if isinstance(value, dict) else value
-        return [number for each in inner for number in _numbers(each)]
-    return [value] if isinstance(value, (int, float)) else []
+    found, level = [], [value]
+    while level:
+        found += [each for each in level if isinstance(each, (int, float))]
+        lists = (list(each.values()) if isinstance(each, dict) else each for each in level)
+        level = [inner for each in lists if isinstance(each, list) for inner in each]
+    return found
 
 
 def _spelled_out(schema: Dict[str, Any]) -> str:

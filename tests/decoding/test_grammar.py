@@ -1,5 +1,6 @@
 """`json_schema` and `regex`, against `jsonschema` and `re`."""
 
+import itertools
 import json
 import random
 import re
@@ -10,7 +11,7 @@ import sys
 import pytest
 
 from allennlp_t5heads import T5HeadsPredictor
-from allennlp_t5heads.decoding import grammar, runners
+from allennlp_t5heads.decoding import grammar, grammar_source, runners
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.tokenization import TextTokenizer
@@ -189,8 +190,8 @@ def test_a_grammar_combines_with_the_other_rules(writers, search):
         ({"json_schema": '{"items":' * 200 + "{}" + "}" * 200}, "levels deep"),
         ({"json_schema": {"items": {"requried": []}}}, "#/items.*Did you mean required"),
         ({"json_schema": {"uniqueItems": True}}, "cannot follow 'uniqueItems'"),
-        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "cannot follow 'not'"),
-        ({"json_schema": {"format": "colour", "x-guidance": {"lenient": True}}}, "format: colour"),
+        ({"json_schema": {"x-guidance": {"lenient": True}}}, "cannot follow 'x-guidance'"),
+        ({"json_schema": {"format": "colour"}}, "format: colour"),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties"),
         ({"json_schema": {"$ref": "other.json"}}, "must point into the schema"),
@@ -214,6 +215,19 @@ def test_a_grammar_combines_with_the_other_rules(writers, search):
 def test_what_cannot_be_followed_is_refused(writers, options, message):
     with pytest.raises(InputError, match=message):
         writers["t5"].generate(TEXTS[:1], **options)
+
+
+def test_a_misshapen_schema_is_refused_in_silence_or_followed(writers, capfd):
+    tokenizer, refused = writers["t5"].model.tokenizer, 0
+    values = [None, True, -1, 0, 1e-300, 2.5, 2**40, "", "[[", "#a", [], [[]], {}, {"[": 1}]
+    for key, value in itertools.product(grammar_source._KEYWORDS, values):
+        try:
+            options = SearchOptions().updated(json_schema={key: value})
+            grammar.grammar_for(tokenizer, options).cursor(len(tokenizer), "m")
+        except InputError as error:
+            assert error.message.startswith("json_schema") and "llguidance" not in error.message
+            refused += 1
+    assert refused > 200 and capfd.readouterr().err == ""
 
 
 def test_references_and_remarks_are_read(writers):
