@@ -16,6 +16,7 @@ from allennlp_t5heads.data.texts import read_texts
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.surgery.examples import HELD_OUT, greedy_answers, reader_of, sample
 from allennlp_t5heads.tokenization.trimming import trimmable_model, used_ids
 
@@ -89,7 +90,7 @@ def _compare(whole: Checkpoint, trimmed: Checkpoint, pairs: List[Pair], cuda_dev
     losses, tokens, target_tokens = [], [], 0
     for checkpoint in whole, trimmed:
         reader = reader_of(checkpoint).for_prediction()
-        module = checkpoint.build().eval().to(int_to_device(cuda_device))
+        module: EncoderDecoder = checkpoint.build().eval().to(int_to_device(cuda_device))
         scheduler, prompts = Scheduler(module, checkpoint.tokenizer), reader.prompts(pairs, True)
         texts.append([output.text for output in greedy_answers(scheduler, prompts)])
         # A row without a target has the whole model's answer for one.
