@@ -19,6 +19,7 @@ from allennlp_t5heads.analysis.attention_maps import (
 )
 from allennlp_t5heads.answers import Answer, Question, needs_whole_source, output_line
 from allennlp_t5heads.checkpoints import open_model
+from allennlp_t5heads.data.frames import frame_rows, is_frame, plain_fields
 from allennlp_t5heads.data.pairs import Pair, Prompt
 from allennlp_t5heads.data.reader import Input, T5HeadsReader
 from allennlp_t5heads.data.records import parse_json
@@ -66,13 +67,14 @@ class T5HeadsPredictor(Predictor):
         """Load a hub name, a folder or an archive. What is left out stays as the model has it.
 
         `task` holds the task's keys, such as `source_template`. There, None removes a setting.
+        It may also name the records' `source_field`.
         """
-        for key in task.keys() - set(KEYS):
+        for key in task.keys() - {*KEYS, "source_field"}:
             raise InputError(f"{key} is not a key of a task. They are {', '.join(KEYS)}.")
         if prefix is not None:
             task["source_prefix"] = prefix
         if task.get("source_template"):
-            task["source_field"] = None
+            task.setdefault("source_field", None)
         check_for_gpu(cuda_device)
         keys = {"model.precision": precision, "model.keep_sentinels": keep_sentinels}
         overrides = {key: value for key, value in keys.items() if value is not None}
@@ -191,9 +193,17 @@ class T5HeadsPredictor(Predictor):
         return attention_maps(self.model.t5, self.model.tokenizer, [*prompt.ids], target_ids, texts)
 
     def _pairs(self, name: str, texts: Iterable[Input]) -> List[Pair]:
+        reader = self.reader
+        if is_frame(texts):
+            texts = rows = frame_rows(texts)
+            names, part = list(rows[0] if rows else ()), reader.parts[reader.parts.default]
+            if len(names) == 1:
+                texts = [{"source": row[names[0]]} for row in rows]
+            elif not part.fields and part.format.source_field is None:
+                reader = reader.updated(**plain_fields(names))
         texts = _listed(name, texts, dict, Pair)
         place = f"In {name}" if len(texts) > 1 else ""
-        return [self.reader.to_pair(text, place, line) for line, text in enumerate(texts, 1)]
+        return [reader.to_pair(text, place, line) for line, text in enumerate(texts, 1)]
 
     def _answer(self, asked: Sequence[Question]) -> List[Answer]:
         found = self.model.answer(asked)

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import re
 from string import Formatter
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence
+from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence
 
 from allennlp_t5heads.errors import InputError
 
@@ -11,7 +12,23 @@ Keys = Mapping[str, Any]
 
 READERS = ("dataset_reader", "validation_dataset_reader")
 SPLITS = ("sentences", "none")
-_STOCK_READER_KEYS = ("source_prefix", "source_max_tokens", "target_max_tokens")
+_LIMITS = ("source_max_tokens", "target_max_tokens")
+_STOCK_READER_KEYS = ("source_prefix", *_LIMITS)
+# T5's instruction or MADLAD's tag. A query is not written sentence by sentence.
+_INSTRUCTION = re.compile(
+    r"\s*(?:translate (?:from )?(?:(?P<language>\w+) )?[\w ()-]{0,40}?to (?!sql)[\w ()-]{1,40}:"
+    r"|<2[a-z]{2,3}(?:[_-][a-z0-9]+)*>)(?=(?P<space>\s*\n| ?))",
+    re.IGNORECASE,
+)
+
+
+class Frame(NamedTuple):
+    """A source in three parts. Each sentence of `text` is read between the other two."""
+
+    before: str
+    text: str
+    after: str
+    language: str  # of the text, if an instruction names it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +64,15 @@ class Task:
             merged[name] = {**untemplated, **merged.get(name, {}), **_checked(own)}
         return dataclasses.replace(self, **_checked(keys), parts=merged)
 
+    def limited_by(self, fallback: Optional[Keys]) -> "Task":
+        """With the reader's `fallback_limits` for those that this task lacks."""
+        fallback = fallback or {}
+        if not isinstance(fallback, dict) or fallback.keys() - set(_LIMITS):
+            raise InputError(
+                f"`fallback_limits` is {fallback!r}. It takes {' and '.join(_LIMITS)}."
+            )
+        return self.updated({key: fallback[key] for key in fallback if getattr(self, key) is None})
+
     def part(self, name: Optional[str]) -> "Task":
         """The whole task of one part. None stands for data that is in no part."""
         if name is not None and self.parts and name not in list(self.parts):
@@ -62,6 +88,28 @@ class Task:
     def label_texts(self) -> List[str]:
         """What the model chooses among; empty without labels."""
         return list(dict.fromkeys((self.target_labels or {}).values()))
+
+    def frame(self, segments: Optional[Sequence[str]] = None) -> Optional[Frame]:
+        """How a source is split, or without one how any is. None if it is read in one piece.
+
+        The text is a template's last field, without an instruction that was typed into it.
+        """
+        if self.split == "none" or self.target_labels:
+            return None
+        if segments is None:
+            segments = self.template.fill(self.template.fields) if self.template else [""]
+        *first, text, after = segments if len(segments) > 1 else [*segments, ""]
+        before = self.source_prefix + "".join(first)
+        source = before + text
+        found = _INSTRUCTION.match(source)
+        if found is None:
+            return Frame(before, text, after, "") if self.split else None
+        if found.end() > len(before):
+            start = found.end() + len(found["space"])
+            before, text = source[:start], source[start:]
+        says_more = bool(before[found.end() :].strip())
+        frame = Frame(before, text, after, found["language"] or "")
+        return None if says_more and not self.split else frame
 
     def fixed_texts(self) -> Iterator[str]:
         """All that the task itself puts in a source or a target, which a vocabulary must spell."""
@@ -80,7 +128,8 @@ class Task:
             return self.updated({"parts": reader["readers"]})
         if not _has_our_keys(reader):
             return Task(split="none").updated({key: reader.get(key) for key in _STOCK_READER_KEYS})
-        task, data = self.updated(reader), config.get("train_data_path")
+        task = self.limited_by(reader.get("fallback_limits")).updated(reader)
+        data = config.get("train_data_path")
         if task.parts and isinstance(data, dict):  # It may name more, which have no keys.
             return task.updated({"parts": {name: {} for name in data}})
         return task
@@ -98,6 +147,7 @@ class Task:
 
     def _state_in(self, reader: Dict[str, Any]) -> None:
         old_parts, stated, defaults = reader.get("parts") or {}, self.to_json(), Task().to_json()
+        reader.pop("fallback_limits", None)
         for name, own in stated["parts"].items():
             own.update({k: v for k, v in old_parts.get(name, {}).items() if k not in KEYS})
         for key in KEYS if _has_our_keys(reader) else _STOCK_READER_KEYS:

@@ -138,7 +138,7 @@ def test_predict_writes_readable_lines_whatever_the_batch(
         score = pytest.approx(alone["predicted_log_probs"], abs=1e-4)
         assert batched == {**alone, "predicted_log_probs": score}
         assert list(alone)[:3] == ["predicted_text", "predictions", "predicted_log_probs"]
-        assert list(alone)[3:] == ["truncated", "source_truncated"]
+        assert list(alone)[3:] == ["truncated", "source_truncated", "problems"]
         assert alone["predicted_text"] == text
         assert alone["truncated"] == (alone["predictions"][-1] != 1)
     assert predictor.dump_line({"text": "größer 日本"}) == '{"text": "größer 日本"}\n'

@@ -65,8 +65,10 @@ def test_old_configs_give_the_task_that_they_had():
         return FORMAT_2_DEFAULTS.under_config({"dataset_reader": reader, **config})
 
     ours = {"type": "t5heads", "model_name": "m", "source_prefix": "p: "}
-    assert task(ours) == Task("p: ", None, None, 512, 512)
-    assert task({"type": "seq2seq", "source_max_tokens": 9}) == Task(source_max_tokens=9)
+    assert task(ours) == Task("p: ", None, None, 512, 512, "none")
+    assert task({"type": "seq2seq", "source_max_tokens": 9}) == Task(
+        source_max_tokens=9, split="none"
+    )
     assert task(ours, validation_dataset_reader={**ours, **KEYS}).target_labels["0"] == "bad"
     assert task({"type": "interleaving", "readers": {"a": ours}}).part("a") == task(ours)
     named = task({**ours, "parts": {"de": {}}}, train_data_path={"de": "a", "raw": "b"})

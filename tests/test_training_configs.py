@@ -144,7 +144,7 @@ def test_one_argument_sets_every_place_that_needs_it(tmp_path):
 
 @pytest.mark.parametrize(
     "arguments, message",
-    [("batch_tokens=100", "must be at least source_max_tokens"), ("device=[0, 1]", "batch_size")],
+    [("device=[0, 1]", "batch_size")],
 )
 def test_settings_that_would_fail_later_are_refused(arguments, message, tmp_path):
     with pytest.raises(RuntimeError, match=message):

@@ -6,8 +6,8 @@ function(
   epochs=3,
   rate=3e-4,  // the peak learning rate
   device=null,  // null: the first GPU if there is one; -1: the CPU; a list: one process on each
-  source_max_tokens=512,
-  target_max_tokens=256,
+  source_max_tokens=null,  // null keeps an archive's own, and is otherwise 512
+  target_max_tokens=null,  // likewise, or 256
   batch_tokens=1024,  // pairs in a batch, times the length of its longest source or target
   batch_size=null,  // a fixed number of pairs instead, in each process
   validation_batch_size=32,
@@ -18,15 +18,10 @@ function(
   dev=std.extVar('DEV'),
 )
   local distributed = std.isArray(device);
-  local longest = std.max(source_max_tokens, target_max_tokens);
+  local limits = std.prune({ source_max_tokens: source_max_tokens, target_max_tokens: target_max_tokens });
 
-  assert std.isNumber(source_max_tokens) && std.isNumber(target_max_tokens) :
-         'source_max_tokens and target_max_tokens must be numbers here, as they bound a batch and the search.';
   assert !distributed || batch_size != null :
          'With several devices, give batch_size: batches by token count differ in number between processes, and AllenNLP drops the surplus.';
-  // AllenNLP's sampler yields an empty batch when its first pair is over the budget.
-  assert batch_size != null || batch_tokens >= longest :
-         'batch_tokens (%d) must be at least source_max_tokens and target_max_tokens (%d).' % [batch_tokens, longest];
 
   {
     train_data_path: train,
@@ -36,9 +31,8 @@ function(
       type: 't5heads',
       model_name: model,
       source_prefix: prefix,
-      source_max_tokens: source_max_tokens,
-      target_max_tokens: target_max_tokens,
-    },
+      fallback_limits: { source_max_tokens: 512, target_max_tokens: 256 },
+    } + limits,
 
     model: {
       type: 't5heads',

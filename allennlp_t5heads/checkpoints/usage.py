@@ -93,6 +93,8 @@ def write_usage(
         notes.append(f"Its own search also uses {lost}, which this example leaves out.")
     if any(part.template and part.source_max_tokens for part in map(task.part, _parts(task))):
         notes.append("In training, a source that was too long lost the end of its longest field.")
+    if any(task.part(name).frame() for name in _parts(task)):
+        notes.append("Give it one sentence at a time: it may drop some of a longer text.")
     if _options(checkpoint).get("num_beams", 1) > 1 and not task.target_labels:
         notes.append("With several beams, transformers finds another text for some sources.")
     if adapter:

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    shipped = _shipped_folder()
+    shipped = shipped_folder()
     copies = {path: args.folder / path.relative_to(shipped) for path in shipped.rglob("*sonnet")}
     for copy in copies.values():  # before writing any, so that a refusal changes nothing
         if copy.exists() and not args.force:
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
         print(copy)
 
 
-def _shipped_folder() -> Path:
+def shipped_folder() -> Path:
     """A wheel holds the configs inside the package, and a checkout beside it."""
     package = Path(__file__).parents[1]
     inside = package / "training_configs"

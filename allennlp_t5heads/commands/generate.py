@@ -7,9 +7,10 @@ An option that is left out comes from the archive, if it sets one.
 
 import argparse
 import json
+import logging
 import os
 import sys
-from typing import Any, Dict, Iterator, List, Optional
+from typing import Any, Dict, Iterator, List, Optional, TextIO
 
 from allennlp_t5heads.answers import Answer
 from allennlp_t5heads.commands import answering, options
@@ -25,6 +26,8 @@ _FLAG_FORMS: Dict[type, Dict[str, Any]] = {
     dict: {"metavar": "FILE_OR_JSON"},
     str: {"metavar": "TEXT"},
 }
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,8 +105,7 @@ def run(args: argparse.Namespace) -> None:
         elif writes_table:
             answering.write_answered(output, args.input, reader, found, args.part)
         else:
-            for answer in found:
-                print(_line(answer, args.json), file=output, flush=True)
+            _print_lines(found, args.json, output)
         # Standard input could not be counted beforehand.
         if prefixes and unused and next(unused, None) is not None:
             raise InputError(f"The input has fewer lines than its {len(prefixes)} target prefixes.")
@@ -158,10 +160,22 @@ def _prefix_for_each_line(args: argparse.Namespace, given: Dict[str, Any]) -> Op
     return listed
 
 
-def _line(answer: Answer, as_json: bool) -> str:
-    if as_json:
-        n_best = [output._asdict() for output in answer.outputs]
-        label = {} if answer.label is None else {"predicted_label": answer.label}
-        return json.dumps({**n_best[0], **label, "n_best": n_best}, ensure_ascii=False)
-    # A byte-level model can write a line break, which would shift every later line.
-    return " ".join(answer.outputs[0].text.splitlines())
+def _print_lines(found: Iterator[Answer], as_json: bool, output: TextIO) -> None:
+    """A line break in a text would shift every later line."""
+    broken = []
+    for number, answer in enumerate(found, 1):
+        text = _as_json(answer) if as_json else answer.outputs[0].text
+        line = text if as_json else " ".join(text.splitlines())
+        broken += [number] * (line != text)
+        print(line, file=output, flush=True)
+    if broken:
+        logger.warning(
+            f"{len(broken)} output(s) had line breaks, which became spaces, first on line "
+            f"{broken[0]}. To keep them, add --json, or name a table as --output."
+        )
+
+
+def _as_json(answer: Answer) -> str:
+    n_best = [output._asdict() for output in answer.outputs]
+    label = {} if answer.label is None else {"predicted_label": answer.label}
+    return json.dumps({**n_best[0], **label, "n_best": n_best}, ensure_ascii=False)

@@ -75,6 +75,8 @@ def _describe(report: Dict[str, Any]) -> str:
 def _task_rows(task: Dict[str, Any]) -> Iterator[Tuple[str, str]]:
     usual = Task().to_json()
     own = {key: value for key, value in task.items() if value != usual[key] and key != "parts"}
+    if Task().updated(task).frame():
+        own["split"] = "sentences"  # also where only its prefix says so
     yield "Task", "" if own or task["parts"] else "none: a source is read as it is"
     yield from ((f"  {key}", json.dumps(own[key], ensure_ascii=False)) for key in own)
     for name, keys in task["parts"].items():

@@ -7,13 +7,6 @@ import sentencex
 
 Span = Tuple[int, int]
 
-# T5's instruction or MADLAD's tag. A query is not written sentence by sentence.
-_INSTRUCTION = regex.compile(
-    r"\s*(?:translate (?:from )?(?:(?<language>\w+) )?[\w ()-]{0,40}?to (?!sql)[\w ()-]{1,40}:"
-    r"|<2[a-z]{2,3}(?:[_-]\w+)*>)",
-    regex.IGNORECASE,
-)
-_AFTER_INSTRUCTION = regex.compile(r"\s*\n| ?")
 # Where the instruction names one of these, its abbreviations count in place of English ones.
 _LANGUAGES = dict(
     pair.split(":")
@@ -21,7 +14,7 @@ _LANGUAGES = dict(
     german:de greek:el hindi:hi italian:it polish:pl portuguese:pt russian:ru slovak:sk spanish:es
     """.split()
 )
-_LINE = regex.compile(r"[^\n\r\v\f\x85\u2028\u2029]+")
+_LINE = regex.compile(r"[^\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
 _MARGIN = regex.compile(r"(?:\s|[-*#>\u2022]+\s)*+")  # indentation, and a list's marks
 _LETTER = regex.compile(r"\p{L}")
 _QUOTE = regex.compile('["\u201c\u201d\u201e\xab\xbb]')
@@ -35,31 +28,6 @@ _UNSPACED_END = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\u3001\u3002\u30fc\uff01\uff0c\uff1f]\P{L}*$"
 )
 _WINDOW = 1000  # characters; on Python 3.8, sentencex takes the square of a text's length
-
-
-class Frame(NamedTuple):
-    """A source in three parts. Each sentence of `text` is read between the other two."""
-
-    before: str
-    text: str
-    after: str
-    translates: bool  # `before` is an instruction to translate, and nothing more
-    language: str
-
-    @classmethod
-    def of(cls, prefix: str, segments: Sequence[str]) -> "Frame":
-        """The text is a template's last field, without an instruction that was typed into it."""
-        *first, text, after = segments if len(segments) > 1 else [*segments, ""]
-        before = prefix + "".join(first)
-        source = before + text
-        found = _INSTRUCTION.match(source)
-        if found is None:
-            return cls(before, text, after, False, "en")
-        if found.end() > len(before):
-            start = _AFTER_INSTRUCTION.match(source, found.end()).end()
-            before, text = source[:start], source[start:]
-        language = _LANGUAGES.get((found["language"] or "").lower(), "en")
-        return cls(before, text, after, not before[found.end() :].strip(), language)
 
 
 class Document(NamedTuple):
@@ -79,13 +47,15 @@ class Document(NamedTuple):
 
 
 def split(
-    text: str, language: str = "en", fits: Optional[Callable[[str], bool]] = None
+    text: str, language: str = "", fits: Optional[Callable[[str], bool]] = None
 ) -> Tuple[List[str], List[str]]:
     """The sentences, in pieces that `fit`, and the gaps around them. Together they are the text.
 
     A line break ends a sentence. What has no letter, such as a list's number, is part of a gap.
+    `language` is an English name.
     """
     spans: List[Span] = []
+    language = _LANGUAGES.get(language.lower(), "en")
     for line in _LINE.finditer(text):
         start = line.start()
         for end in _sentence_ends(line[0], language):

@@ -73,7 +73,9 @@ def find_columns(
         width = max(width, min(len(row.cells) for row in rows))
         if max(numbers[: len(needed)]) >= width:
             raise _unclear(table, rows[0], f"has {width} column(s), too few for {_listed(needed)}")
-        header = rows[0] if strict and _role(rows[0].cell(numbers[0])) not in (None, "id") else None
+        header = (
+            rows[0] if strict and role_of(rows[0].cell(numbers[0])) not in (None, "id") else None
+        )
         return Columns(numbers[: len(sources)], numbers[len(sources) :], width, header)
 
     # A model that learnt from named fields still reads a plain file of pairs.
@@ -140,7 +142,7 @@ def _unnamed(
     width = usual_width(rows)
     full = [row for row in rows if row.width == width]
     first = min(next(index for index, cell in enumerate(row.cells) if cell) for row in full)
-    if not all(map(_role, full[0].cells[first:width])):
+    if not all(map(role_of, full[0].cells[first:width])):
         first = min(next(index for index, cell in enumerate(row.cells) if cell) for row in rows)
     count = width - first
     if table.is_csv and not needs_targets and all(row.width <= 2 for row in rows):
@@ -150,7 +152,7 @@ def _unnamed(
         return None
     indices = list(range(first, first + count))
     top, *others = rows if count == 1 else [row for row in rows if row.width > first + 1]
-    roles = [_role(top.cell(index)) for index in indices]
+    roles = [role_of(top.cell(index)) for index in indices]
     if "source" in roles and set(roles) <= {"source", "target", "id"} and len(set(roles)) == count:
         targets = [index for index, role in zip(indices, roles) if role == "target"]
         if named or (needs_targets and not targets):
@@ -174,22 +176,22 @@ def _unnamed(
     return Columns([first], indices[1:], first + count)
 
 
-def _role(name: str) -> Optional[str]:
+def role_of(name: str) -> Optional[str]:
     roles = {"id": ID_NAME, "source": _SOURCE_NAME, "target": TARGET_NAME, "either": _LANGUAGE}
     return next((role for role, pattern in roles.items() if pattern.fullmatch(name)), None)
 
 
 def _has_roles(rows: List[Row]) -> bool:
-    return any(len(row.cells) == 2 and all(map(_role, row.cells)) for row in rows[:HEADER_ROWS])
+    return any(len(row.cells) == 2 and all(map(role_of, row.cells)) for row in rows[:HEADER_ROWS])
 
 
 def _may_be_a_header(cells: List[str], below: List[List[str]], strict: bool) -> bool:
-    if len(cells) == 1 and all(map(_role, re.split("[,;]", cells[0]))):
+    if len(cells) == 1 and all(map(role_of, re.split("[,;]", cells[0]))):
         return True  # a CSV file under another name
     if any(_words([cell]) > 3 or _SENTENCE_END.search(cell) for cell in cells):
         return False
     has_label = len(cells) == 2 and cells[1] in below[1]  # since it comes again
-    if _role(cells[0]) or (not has_label and (strict or _role(cells[-1]))):
+    if role_of(cells[0]) or (not has_label and (strict or role_of(cells[-1]))):
         return True
     if has_label:
         return False

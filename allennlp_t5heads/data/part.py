@@ -9,7 +9,7 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence
 from allennlp.data import Field
 
 from allennlp_t5heads.data.corruption import SpanCorruption
-from allennlp_t5heads.data.documents import Document, Frame, split
+from allennlp_t5heads.data.documents import Document, split
 from allennlp_t5heads.data.encoding import TOKEN_LIMIT, Encoded, SideEncoder
 from allennlp_t5heads.data.fields import TextInstance, TokenIdsField, UnsizedMetadataField
 from allennlp_t5heads.data.formats import Entry, FileFormat
@@ -17,7 +17,7 @@ from allennlp_t5heads.data.lines import excerpt
 from allennlp_t5heads.data.pairs import Pair, Prompt, source_segments, with_options
 from allennlp_t5heads.data.paths import as_list
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.task import Task
+from allennlp_t5heads.task import Frame, Task
 from allennlp_t5heads.tokenization import TextTokenizer
 
 # What a reader's pairs are for.
@@ -128,10 +128,8 @@ class Part:
 
     def frame(self, pair: Pair) -> Optional[Frame]:
         """None if the task answers this source in one piece."""
-        if self.task.split == "none" or self.task.target_labels or pair.choices or self.corruption:
-            return None
-        frame = Frame.of(self.task.source_prefix, pair.segments or [pair.source])
-        return frame if self.task.split or frame.translates else None
+        is_whole = pair.choices or self.corruption
+        return None if is_whole else self.task.frame(pair.segments or [pair.source])
 
     def document(self, pair: Pair) -> Optional[Document]:
         """None also where splitting would change nothing."""
@@ -139,7 +137,7 @@ class Part:
         if frame is None:
             return None
         self.sources.check_text(frame.text)
-        before, text, after, _, language = frame
+        before, text, after, language = frame
         fixed = len(self.tokenizer.encode([before + after])[0])
         room = _SENTENCE_BYTES if self.tokenizer.spec.model is None else _SENTENCE_TOKENS
         limit = min(fixed + room, self.task.source_max_tokens or TOKEN_LIMIT)

@@ -59,6 +59,7 @@ class T5HeadsReader(DatasetReader):
         sheet: Optional[str] = None,
         writes_sentinels: Any = _INHERITED,
         split: Any = _INHERITED,
+        fallback_limits: Any = None,
     ) -> None:
         super().__init__(
             max_instances=max_instances,
@@ -68,7 +69,8 @@ class T5HeadsReader(DatasetReader):
         )
         if not mixing_temperature >= 1:
             raise InputError(f"`mixing_temperature` is {mixing_temperature}. Give 1 or more.")
-        self.tokenizer, self._inherited = tokenizer_and_task(model_name, serialization_dir)
+        self.tokenizer, task = tokenizer_and_task(model_name, serialization_dir)
+        self._inherited = task.limited_by(plain(fallback_limits))
         self._model_name, self._temperature = str(model_name), mixing_temperature
         keys = dict(
             source_prefix=source_prefix,

@@ -325,6 +325,10 @@ def _parquet_rows(path: PathLike) -> Records:
         raise InputError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from None
 
 
+def arrow_rows(table: Any) -> List[dict]:
+    return _rows_of(table, _class_names(table.schema))
+
+
 def _rows_of(batch: Any, classes: Dict[str, List[str]]) -> List[dict]:
     columns = []
     for name, column in zip(batch.schema.names, batch.columns):

@@ -63,6 +63,11 @@ def _start_wandb(stock: Callable, callback: Any, *args: Any, **kwargs: Any) -> N
     stock(callback, *args, **kwargs)
 
 
+def _without_empty_batches(stock: Callable, sampler: Any, instances: Any) -> Any:
+    """The sampler makes one when even its shortest instance is over the budget."""
+    return filter(None, stock(sampler, instances))
+
+
 def _get_tokenizer(stock: Callable, model_name: str, **kwargs: Any) -> Any:
     # Constructors ignored this argument until transformers 4.48, and have refused it since.
     kwargs.pop("add_special_tokens", None)
@@ -108,3 +113,5 @@ if sys.version_info >= (3, 11, 5):
     _lock = torch.multiprocessing.get_context("spawn").RLock
     _processes = SimpleNamespace(**{**vars(torch.multiprocessing), "RLock": _lock})
     patch("allennlp.data.data_loaders.multiprocess_data_loader.mp", _processes)
+
+patch("allennlp.data.samplers.MaxTokensBatchSampler.get_batch_indices", _without_empty_batches)

@@ -7,7 +7,7 @@ import os
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Dict, Iterator
+from typing import Any, Dict, Iterator, Mapping, Optional
 
 from allennlp.commands.train import train_model
 from allennlp.common import Params
@@ -15,6 +15,7 @@ from allennlp.common.util import SigTermReceived
 from allennlp.data.vocabulary import NAMESPACE_PADDING_FILE
 from allennlp.training.util import make_vocab_from_params
 
+from allennlp_t5heads.checkpoints.opening import read_task
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, new_file
@@ -33,20 +34,32 @@ _LEFTOVERS = ".partial-*.th-* .partial-model.tar.gz-* .partial-curves.* vocabula
 
 
 def train_run(
-    config: Params, folder: PathLike, recover: bool = False, force: bool = False, **flags: Any
+    config: Params,
+    folder: PathLike,
+    recover: bool = False,
+    force: bool = False,
+    files: Optional[Mapping[str, bytes]] = None,
+    **flags: Any,
 ) -> None:
-    """AllenNLP's `train_model`, which takes the other `flags`."""
+    """AllenNLP's `train_model`, which takes the other `flags`. `files` are put in the folder."""
     run = RunFolder(folder)
     if recover and force:
         raise InputError("--recover keeps a run and --force deletes it. Give only one of them.")
     if recover and not (run.folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json, so there is nothing to recover.")
     with run.locked():
+        _inherit_max_steps(config.params, run.read_json("config.json") if recover else None)
         if not recover:
             _make_empty(run.folder, force)
         elif not _can_go_on(run, config.params):
             logger.info("This run has already finished.")
             return
+        for name, content in (files or {}).items():
+            path = run.folder / name
+            if not path.exists():
+                path.write_bytes(content)
+            elif path.read_bytes() != content:
+                raise InputError(f"This run began with other data, in {path}. Start a new one.")
         _check_data(run, config.params)
         old_config, old_points = run.read_json("config.json"), run.points()
         _write_json(run.folder / "config.json", config.params)
@@ -56,6 +69,19 @@ def train_run(
             if recover and run.points() == old_points and not isinstance(error, SigTermReceived):
                 _write_json(run.folder / "config.json", old_config)
             raise
+
+
+def _inherit_max_steps(config: Dict[str, Any], earlier: Optional[Dict[str, Any]]) -> None:
+    """A null stands for the target limit of the starting model, which jsonnet cannot read."""
+    model = config.get("model") or {}
+    block = model.get("beam_search") or {}
+    if block.get("max_steps", 0) is None and "model_name" in model:
+        if earlier is not None:
+            block["max_steps"] = (earlier["model"].get("beam_search") or {}).get("max_steps")
+        else:
+            task = read_task(model["model_name"])
+            limits = [task.part(name).target_max_tokens or 0 for name in (None, *task.parts)]
+            block["max_steps"] = max(limits) or None
 
 
 def _train_in_ready_folder(config: Params, folder: Path, flags: Dict[str, Any]) -> None:
