@@ -22,7 +22,8 @@ LAYOUT = "  {} {}\r\n\r\n- {}\n\t2. {}\n"
 TEXT = LAYOUT.format(*SENTENCES)
 SEARCH = {"beam_size": 1, "max_steps": 5, "min_steps": 2}
 BITS = [
-    *"Word word Dr. U.S. me. 3.14 1. . ! ? ... , ; \" “ ” » ( ) ' - * # 今天 。 ！ घर । é 😀".split(),
+    *"Word word Dr. U.S. me. 3.14 1. . ! ? ... , ; \" “ ” » ( ) ' - * #".split(),
+    *"今天 。 ！ घर । é 😀".split(),
     *[" "] * 12,
     *["\n", "\r\n", "\n\n", "\t", "\xa0", "\u2028", "\u3000", "\0", "\x1c", "e\u0301", "\ufeff"],
 ]

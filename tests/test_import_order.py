@@ -10,6 +10,7 @@ ROWS = [
     "__main__",
     "__init__",
     "patches",
+    "notebook",
     "commands testing",
     "evaluation",
     "predictor model stock_model assembly t5_module",

@@ -128,7 +128,7 @@ class Part:
 
     def frame(self, pair: Pair) -> Optional[Frame]:
         """None if the task answers this source in one piece."""
-        is_whole = pair.choices or self.corruption
+        is_whole = pair.choices or pair.grammar or self.corruption
         return None if is_whole else self.task.frame(pair.segments or [pair.source])
 
     def document(self, pair: Pair) -> Optional[Document]:
