@@ -95,6 +95,7 @@ def compare_models(
         first, second = map(_with_whole_targets, (first, second))
     # Both read the data before either runs, so that a mistake costs no time.
     runs = [(own.model, whole_loader(own, data_path, batch_size)) for own in (first, second)]
+    scorer.check_targets(runs[0][1])
     ones, others = (_examples(*run, scorer.needs_predictions) for run in runs)
     return compare(ones, others, scorer, samples, seed)
 

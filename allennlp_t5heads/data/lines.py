@@ -30,13 +30,13 @@ def bare(line: str) -> str:
     return line.rstrip("\r\n").lstrip("\ufeff")
 
 
-def stored_lines(path: PathLike, encoding: str) -> Iterator[str]:
+def stored_lines(path: PathLike, encoding: str, newline: str = "\n") -> Iterator[str]:
     """The lines with their ends, and with UTF-8's byte-order mark.
 
-    Only LF and CRLF end a line. Corpora hold stray carriage returns, form feeds and U+2028, and
-    splitting at one would put parallel files out of step.
+    LF and CRLF end a line, and CR only in a file without those. Corpora hold stray carriage
+    returns, form feeds and U+2028, and splitting at one would put parallel files out of step.
     """
-    with open_text(path, "utf-8" if encoding == DEFAULT_ENCODING else encoding) as stream:
+    with open_text(path, "utf-8" if encoding == DEFAULT_ENCODING else encoding, newline) as stream:
         for number in count(1):
             try:
                 line = stream.readline(RECORD_LIMIT + len("\ufeff\r\n"))
@@ -45,14 +45,19 @@ def stored_lines(path: PathLike, encoding: str) -> Iterator[str]:
             if not line:
                 return
             if number == 1:
-                _check_first_line(path, line)
+                _refuse_binary(path, line)
+                if not line.endswith("\n") and "\r" in line.rstrip("\r"):
+                    if not os.path.isfile(path):  # A pipe cannot be read again.
+                        raise InputError(f"{path}: lines end in CR alone. Give it as a file.")
+                    yield from stored_lines(path, encoding, "\r")
+                    return
             if len(line) > RECORD_LIMIT and len(bare(line)) > RECORD_LIMIT:
                 raise too_long(f"{path}, line {number}")
             yield line
 
 
 @contextmanager
-def open_text(path: PathLike, encoding: str) -> Iterator[IO[str]]:
+def open_text(path: PathLike, encoding: str, newline: str = "\n") -> Iterator[IO[str]]:
     """Open a file for reading; a failure to open or to decompress it becomes an `InputError`."""
     name = os.fspath(path)
     try:
@@ -68,7 +73,7 @@ def open_text(path: PathLike, encoding: str) -> Iterator[IO[str]]:
                 stdin.detach()  # or the wrapper would close standard input
         else:
             opener = gzip.open if name.lower().endswith(".gz") else open
-            with opener(name, "rt", encoding=encoding, newline="\n") as stream:
+            with opener(name, "rt", encoding=encoding, newline=newline) as stream:
                 yield stream
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
@@ -123,15 +128,10 @@ def excerpt(text: str, length: int = 120) -> str:
     return repr(text if len(text) <= length else text[:length] + "...")
 
 
-def _check_first_line(path: PathLike, line: str) -> None:
-    """Refuse two kinds of file that would otherwise decode to nonsense without an error."""
+def _refuse_binary(path: PathLike, line: str) -> None:
+    """Such a file may decode to nonsense without an error."""
     if "\0" in line:
         raise InputError(
             f"{path}, line 1: there are NUL characters, so this is a binary file or UTF-16. Save "
             "it as UTF-8 text, or set the reader's `encoding`. A gzip file's name must end in .gz."
-        )
-    if not line.endswith("\n") and "\r" in line.rstrip("\r"):
-        raise InputError(
-            f"{path}: the line endings are carriage returns (CR) alone, as on classic Mac OS. "
-            "Save the file with LF or CRLF line endings."
         )

@@ -9,7 +9,7 @@ import json
 import logging
 import re
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count, islice, repeat
 from typing import IO, Any, Container, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
 
@@ -23,7 +23,7 @@ from allennlp_t5heads.files import PathLike
 
 logger = logging.getLogger(__name__)
 
-Answered = Iterable[Tuple[Dict[str, Any], str]]  # records, each with its prediction
+Answered = Iterable[Tuple[Dict[str, Any], Any]]  # records, each with a text or a label's number
 
 JSON_EXTENSIONS = (".json", ".jsonl", ".ndjson")
 _FORMULA = re.compile(r'[\s"]*[=+\-@]')
@@ -40,7 +40,7 @@ def write_table(
     path: str,
     file_format: FileFormat,
     fields: Sequence[str],
-    predictions: Iterable[str],
+    predictions: Iterable[Any],
     by_part: bool = False,
 ) -> None:
     """Write the file at `path` with `predictions`, one for each entry of `every_row`.
@@ -64,8 +64,8 @@ def write_table(
         if kind != own or kind not in (*DELIMITED_EXTENSIONS, *workbooks.WRITABLE_EXTENSIONS):
             write_records(output, _as_records(table, header, zip(rows, texts)), kind)
         elif table.sheet is not None:
-            cells = {header.line: _new_name(header.cells)} if header else {}
-            cells.update((row.line, text) for row, text in zip(rows, texts) if text)
+            cells: Dict[int, Any] = {header.line: _new_name(header.cells)} if header else {}
+            cells.update((row.line, text) for row, text in zip(rows, texts) if text != "")
             workbooks.copy_with_column(path, table.sheet, output, cells, header and header.line)
         else:
             length = max((len(row.cells) for row in table.rows if row.width), default=1)
@@ -108,7 +108,7 @@ def _copy_delimited(
     length: int,
     encoding: str,
     output: Optional[PathLike],
-    texts: Iterator[str],
+    texts: Iterator[Any],
 ) -> None:
     """`length` is the number of cells before the new one."""
     # In a TSV file whose quotes are text, a cell is quoted only where it would break the row.
@@ -121,7 +121,7 @@ def _copy_delimited(
             if header is not None and row.line < header.line:
                 file.write(row.stored)
                 continue
-            cell = _new_name(row.cells) if row == header else _no_formula(next(texts))
+            cell = _new_name(row.cells) if row == header else _no_formula(_as_text(next(texts)))
             text = row.stored.rstrip("\r\n")
             if (row.cells and bare(text).strip(" ")) or length == 1:
                 gap = table.delimiter * max(length + 1 - max(len(row.cells), 1), 1)
@@ -133,7 +133,7 @@ def _copy_delimited(
 
 
 def _copy_json_lines(
-    path: str, encoding: str, output: Optional[PathLike], texts: Iterator[str]
+    path: str, encoding: str, output: Optional[PathLike], texts: Iterator[Any]
 ) -> None:
     name = _new_name({key for _, record in read_records(path, encoding) for key in record or ()})
     with _text_file(output) as file:
@@ -144,32 +144,36 @@ def _copy_json_lines(
             file.flush()
 
 
-def _copy_parquet(path: str, output: Optional[PathLike], texts: Iterator[str]) -> None:
+def _copy_parquet(path: str, output: Optional[PathLike], texts: Iterator[Any]) -> None:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
-        own = file.schema_arrow
-        schema = own.append(pyarrow.field(_new_name(own.names), pyarrow.string()))
+        own, added = file.schema_arrow, _column(list(islice(texts, file.metadata.num_rows)))
+        schema = own.append(pyarrow.field(_new_name(own.names), added.type))
         with pyarrow.parquet.ParquetWriter(str(output), schema) as writer:
             for batch in file.iter_batches(batch_size=8192):
-                added = pyarrow.array(list(islice(texts, len(batch))), pyarrow.string())
-                writer.write_table(pyarrow.table([*batch.columns, added], schema=schema))
+                columns, added = [*batch.columns, added[: len(batch)]], added[len(batch) :]
+                writer.write_table(pyarrow.table(columns, schema=schema))
 
 
 def _write_parquet(output: Optional[PathLike], names: List[str], records: List[dict]) -> None:
     import pyarrow.parquet
 
-    def column(values: List[Any]) -> Any:
-        try:
-            return pyarrow.array(values)
-        except (pyarrow.ArrowException, OverflowError):  # a column has one type
-            return pyarrow.array([None if value is None else _as_text(value) for value in values])
-
-    columns = {name: column([record.get(name) for record in records]) for name in names}
+    columns = {name: _column([record.get(name) for record in records]) for name in names}
     pyarrow.parquet.write_table(pyarrow.table(columns), str(output))
 
 
-def _as_records(table: Table, header: Optional[Row], rows: Iterable[Tuple[Row, str]]) -> Answered:
+def _column(values: List[Any]) -> Any:
+    """Of one type: their own, that of all but the empty cells, or else text."""
+    import pyarrow
+
+    for attempt in values, [None if value == "" else value for value in values]:
+        with suppress(pyarrow.ArrowException, OverflowError):
+            return pyarrow.array(attempt)
+    return pyarrow.array([None if value is None else _as_text(value) for value in values])
+
+
+def _as_records(table: Table, header: Optional[Row], rows: Iterable[Tuple[Row, Any]]) -> Answered:
     names: List[str] = []
     for row, text in rows:
         values = table.exact_cells(row)

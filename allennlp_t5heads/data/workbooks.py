@@ -86,9 +86,9 @@ def write_workbook(output: Any, rows: Iterable[List[Any]], as_text: Callable[[An
 
 
 def copy_with_column(
-    path: PathLike, sheet: str, output: Any, texts: Dict[int, str], header: Optional[int]
+    path: PathLike, sheet: str, output: Any, texts: Dict[int, Any], header: Optional[int]
 ) -> None:
-    """Add `texts`, by line, after the sheet's last column.
+    """Add `texts` or numbers, by line, after the sheet's last column.
 
     Only the sheet's own XML is edited. Saving through openpyxl would drop the results of formulas,
     and charts and pictures.
@@ -103,7 +103,8 @@ def copy_with_column(
         filled = (n for row in cells.values() for n, cell in row.items() if cell.hasChildNodes())
         column = max(filled, default=0) + 1
         for line, text in texts.items():
-            cell = _text_cell(rows[line], f"{get_column_letter(column)}{line}", _stored(text, line))
+            cell = _new_cell(rows[line], text, line)
+            cell.setAttribute("r", f"{get_column_letter(column)}{line}")
             # From here on a row may have cells that hold nothing but a style.
             later = [old for number, old in cells[line].items() if number >= column]
             rows[line].insertBefore(cell, later[0] if later else None)
@@ -152,13 +153,17 @@ def _numbered(elements: List[Any]) -> Iterator[Tuple[int, Any]]:
         yield number, element
 
 
-def _text_cell(row: Any, address: str, text: str) -> Any:
+def _new_cell(row: Any, value: Any, line: int) -> Any:
     document, prefix = row.ownerDocument, row.tagName[: -len("row")]
-    cell, inline, value = (document.createElement(prefix + name) for name in ("c", "is", "t"))
-    cell.setAttribute("r", address)
-    cell.setAttribute("t", "inlineStr")
-    value.setAttribute("xml:space", "preserve")
-    cell.appendChild(inline).appendChild(value).appendChild(document.createTextNode(text))
+    cell, inline, text, number = (document.createElement(prefix + n) for n in ("c", "is", "t", "v"))
+    if isinstance(value, str):
+        cell.setAttribute("t", "inlineStr")
+        text.setAttribute("xml:space", "preserve")
+        cell.appendChild(inline).appendChild(text)
+        text.appendChild(document.createTextNode(_stored(value, line)))
+    else:
+        cell.setAttribute("t", "b" if isinstance(value, bool) else "n")
+        cell.appendChild(number).appendChild(document.createTextNode(str(+value)))
     return cell
 
 

@@ -19,6 +19,7 @@ from allennlp_t5heads.metrics import words
 logger = logging.getLogger(__name__)
 
 _ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+ON_NUMBERS = ("pearson", "spearman")
 _LARGEST_EXPONENT = 700  # that a float64 can take
 
 

@@ -1,7 +1,7 @@
 """Collects examples over batches and processes, and scores them pooled and by part."""
 
 import logging
-from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, TypeVar
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, TypeVar
 
 import numpy
 import torch.distributed
@@ -63,6 +63,18 @@ class Scorer:
         """Fail now, rather than after an epoch or a test set, if a tokenizer cannot be used."""
         if "bleu" in self.names and self.settings.bleu_tokenizer is not None:
             measures.make_bleu(self.settings.bleu_tokenizer)
+
+    def check_targets(self, loader: Any) -> None:
+        """Refuse now, before any search, targets that a score cannot read."""
+        names = [name for name in self.names if name in measures.ON_NUMBERS]
+        instances = loader.iter_instances() if names else ()
+        rows = (instance.fields.get("metadata", {}) for instance in instances)
+        examples = [
+            Example("", row["references"], "0", part=row.get("part"), about=dict(row))
+            for row in rows
+            if row.get("references")
+        ]
+        Scorer(names).measure(examples)
 
     def add(self, examples: Sequence[Example]) -> None:
         self.examples += [example for example in examples if example.references]

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import random
+import zipfile
 
 import openpyxl
 import pyarrow.parquet
@@ -45,6 +46,7 @@ SAME_PAIRS = {
     "plain.tsv": TSV,
     "tabs.txt": TSV,
     "WINDOWS.TSV": "\ufeff" + TSV.replace("\n", "\r\n"),
+    "macintosh.csv": 'source,target\r"Red, not blue",Rot; nicht blau\rGreen,緑\r',
     "blank_rows.tsv": "\n\t\n" + TSV + " \n\n",
     "padded.tsv": TSV.replace("\t", " \t ").replace("\n", "\t\t\n"),
     "titles.tsv": "Hues\n\nTARGET \tid\t Source\nRot; nicht blau\t1\tRed, not blue\n緑\t2\tGreen",
@@ -371,6 +373,24 @@ def test_a_workbook_is_a_table(tmp_path):
     path = workbook(tmp_path / "a.XLSX", notes=[["Read me first."]], data=rows)
     assert read(path) == [("red", ["1"]), ("0.5", ["true"])]
     assert list(read_texts(path))[:5] == ["Read me first.", "Hues", "Text", "label", "red"]
+
+
+def test_an_opendocument_sheet_is_a_table(tmp_path):
+    space = "urn:oasis:names:tc:opendocument:xmlns"
+    names = " ".join(f'xmlns:{name}="{space}:{name}:1.0"' for name in ("office", "table", "text"))
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    cells = ("".join(map(cell.format, line.split("\t"))) for line in TSV.splitlines())
+    rows = "".join(f"<table:table-row>{row}</table:table-row>" for row in cells)
+    with zipfile.ZipFile(tmp_path / "a.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        book.writestr(
+            "content.xml",
+            f"<office:document-content {names}><office:body><office:spreadsheet><table:table "
+            f'table:name="a">{rows}</table:table></office:spreadsheet></office:body>'
+            "</office:document-content>",
+        )
+    assert read(tmp_path / "a.ods") == PAIRS
 
 
 def test_two_sheets_of_data_need_the_key(tmp_path):

@@ -18,6 +18,14 @@ def test_only_real_line_ends_split(tmp_path):
     assert lines_of(tmp_path, f"{odd}\r\n\n last ".encode()) == [odd, "", " last "]
 
 
+def test_cr_ends_the_lines_of_a_file_without_lf(tmp_path, monkeypatch):
+    assert lines_of(tmp_path, b"a\r\rb") == ["a", "", "b"]
+    assert lines_of(tmp_path, (b"a" * 999 + b"\r") * 1100) == ["a" * 999] * 1100
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"a\rb")))
+    with pytest.raises(InputError, match="CR alone"):
+        list(read_lines("-"))
+
+
 def test_byte_order_marks_vanish_also_from_joined_files(tmp_path):
     assert lines_of(tmp_path, "\ufeffa\n\ufeffb\n".encode(), encoding="utf-8") == ["a", "b"]
 
@@ -39,11 +47,10 @@ def test_a_named_encoding_is_used(tmp_path):
         ("a.txt", b"a line\n" * 5000 + "grün\n".encode("cp1252"), "line 5001: .*`encoding`"),
         ("a.txt", "a\n".encode("utf-16"), "line 1: .*utf-16"),
         ("a.txt", "a\n".encode("utf-16-le"), "NUL.*UTF-16"),
-        ("a.txt", b"a\rb\r", "line endings"),
         ("a.gz", b"plain", "not a whole gzip file"),
         ("a.gz", gzip.compress(b"a\n" * 99, mtime=0)[:-9], "not a whole gzip file"),
     ],
-    ids=["cp1252", "utf-16", "utf-16 without a mark", "cr", "not gzip", "cut gzip"],
+    ids=["cp1252", "utf-16", "utf-16 without a mark", "not gzip", "cut gzip"],
 )
 def test_unreadable_files_name_the_cause(tmp_path, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):

@@ -128,6 +128,16 @@ def test_each_format_comes_out_as_each_and_no_prediction_is_a_formula(tmp_path, 
     ]
 
 
+@pytest.mark.parametrize("labels", [[0, 1], [False, True]])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_label_keeps_its_type(tmp_path, kind, labels):
+    records = [{"source": s, "label": n} for s, n in zip(["a", "b", ""], [*labels, labels[0]])]
+    path = answered(saved(tmp_path, "a.json", json.dumps(records)), "b" + kind)
+    *rows, blank = rows_of(answered(path, "c" + kind, dict(zip(["a", "b", ""], [*labels, ""])).get))
+    assert [repr(row["prediction_2"]) for row in rows] == [repr(row["label"]) for row in rows]
+    assert blank["prediction_2"] in ("", None)
+
+
 def test_parquet_keeps_its_types_and_metadata(tmp_path):
     columns = {"source": ["a", None], "n": pyarrow.array([1, None], "int8"), "l": [[0.5], []]}
     table = pyarrow.table(columns, metadata={"by": "me"})
