@@ -73,7 +73,7 @@ SIGNATURES = {
     ":multi_head.MultiHeadAttention": "vector_dim num_attention_heads attention_head_size "
     "matrix_dim normalize",
     ":optimizer.FastAdamW": "model_parameters parameter_groups lr betas eps weight_decay amsgrad",
-    ":schedule.LinearSchedule": "optimizer num_epochs num_steps_per_epoch warmup_steps",
+    ":optimizer.LinearSchedule": "optimizer num_epochs num_steps_per_epoch warmup_steps",
     ":stock_model.StockT5Model": "vocab model_name beam_search checkpoint_wrapper weights_path",
     ".analysis.diversity:head_diversity": "module sources targets batch_size",
     ".analysis.exposure:exposure_bias": "module sources targets batch_size",

@@ -27,6 +27,8 @@ def is_our_config(config: Mapping[str, Any]) -> bool:
 
 def is_our_model(name: str) -> bool:
     """True unless `name` is an AllenNLP archive or run folder of another kind of model."""
+    if not _is_stored(name):
+        return True
     try:
         with open_source(name, with_weights=False) as source:
             config = source.config
@@ -44,6 +46,11 @@ def archive_model(stock: Callable, serialization_dir: PathLike, **kwargs: Any) -
 
 def load_archive(stock: Callable, archive_file: PathLike, *args: Any, **kwargs: Any) -> Archive:
     """Any stored model is opened as data, also by `Predictor.from_path`."""
-    if os.path.exists(os.path.expanduser(archive_file)) or "://" in str(archive_file):
+    if _is_stored(archive_file):
         return open_model(archive_file, *args, **{**kwargs, "any_model": True, "may_train": True})
     return stock(archive_file, *args, **kwargs)
+
+
+def _is_stored(name: PathLike) -> bool:
+    """False for a name on the hub, which is never taken for an AllenNLP model."""
+    return os.path.exists(os.path.expanduser(name)) or "://" in str(name)

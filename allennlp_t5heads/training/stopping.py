@@ -89,6 +89,17 @@ def signals_passed_on() -> Iterator[None]:
         raise
 
 
+def end_with_parent() -> None:
+    """For a training process. Its parent holds the lock, so after a kill it must write no more."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    if multiprocessing.parent_process():
+        threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
 def _stop_for(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SigTermReceived(number)
 

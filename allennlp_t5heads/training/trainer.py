@@ -4,7 +4,7 @@ import inspect
 import logging
 import re
 from functools import wraps
-from typing import Any, Dict, List, Tuple
+from typing import Any, Dict, Tuple
 
 from allennlp.common.file_utils import hardlink_or_copy
 from allennlp.nn.parallel import DdpWrappedModel, TorchDdpAccelerator
@@ -17,7 +17,7 @@ from allennlp_t5heads.files import new_file
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.training.report import Report
 from allennlp_t5heads.training.run_folder import RunFolder
-from allennlp_t5heads.training.stopping import SaveOnSignal
+from allennlp_t5heads.training.stopping import SaveOnSignal, end_with_parent
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +47,10 @@ class RunTrainer(GradientDescentTrainer):
         for key in sorted(keys.keys() - {*inspect.signature(_stock_build).parameters}):
             if key != "run_sanity_checks":  # AllenNLP's old name for run_confidence_checks
                 raise InputError(f"trainer.{key} is not a key of AllenNLP's trainer.")
-        _require_matches(model, "trainer.no_grad", keys.get("no_grad") or [])
-        penalties = getattr(model._regularizer, "_regularizers", [])
-        _require_matches(model, "model.regularizer", [pattern for pattern, _ in penalties])
+        if not RunFolder(keys["serialization_dir"]).has_states():  # Recovery could not mend one.
+            _check_patterns(model, keys)
+        if keys.get("distributed"):
+            end_with_parent()
         wrapper = keys.get("ddp_accelerator")
         if keys.get("distributed") and isinstance(wrapper, (TorchDdpAccelerator, type(None))):
             wrapper = wrapper or TorchDdpAccelerator(cuda_device=keys["cuda_device"])
@@ -138,9 +139,17 @@ class RunTrainer(GradientDescentTrainer):
                 hardlink_or_copy(self._checkpointer.find_latest_checkpoint()[0], temporary)
 
 
-def _require_matches(model: Any, key: str, patterns: List[str]) -> None:
+def _check_patterns(model: Any, keys: Dict[str, Any]) -> None:
+    """AllenNLP would train on, without what a pattern that matches nothing was meant to do."""
+    block = getattr(keys.get("optimizer"), "_params", None)  # It may be a type's bare name.
+    groups = getattr(block, "params", {}).get("parameter_groups") or []
+    penalties = getattr(model._regularizer, "_regularizers", [])
     names = [name for name, _ in model.named_parameters()]
-    for pattern in patterns:
+    for key, pattern in [
+        *(("trainer.no_grad", pattern) for pattern in keys.get("no_grad") or []),
+        *(("trainer.optimizer.parameter_groups", each) for group in groups for each in group[0]),
+        *(("model.regularizer", pattern) for pattern, _ in penalties),
+    ]:
         try:
             if not any(re.search(pattern, name) for name in names):
                 raise re.error(f"it matches no weight, such as {names[0]} or {names[-1]}")

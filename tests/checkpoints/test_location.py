@@ -1,6 +1,7 @@
 """Hub names, against a stand-in for the hub that fills a real cache folder."""
 
 import functools
+import logging
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -27,6 +28,7 @@ class Hub:
         self.from_cache = functools.partial(huggingface_hub.hf_hub_download, cache_dir=cache)
 
     def model_info(self, name, revision, timeout):
+        logging.getLogger("httpx").info("HTTP Request")
         if not self.online:
             raise ConnectionError()
         files = self.commits[revision or self.main].iterdir()
@@ -69,6 +71,11 @@ def test_only_what_is_needed_is_downloaded(hub):
     assert "model.safetensors" in hub.downloads
     assert len(hub.downloads) == len(set(hub.downloads))
     assert not {"pytorch_model.bin", "tf_model.h5", "README.md"} & set(hub.downloads)
+
+
+def test_evaluate_does_not_show_its_requests(hub, run_allennlp, pairs_file):
+    result = run_allennlp("evaluate", NAME, pairs_file, "-o", '{"model.beam_search.max_steps": 2}')
+    assert "perplexity" in result.stdout and "HTTP Request" not in result.stderr
 
 
 def test_a_push_between_two_downloads_changes_nothing(hub, tiny_checkpoint):

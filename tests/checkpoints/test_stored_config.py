@@ -7,6 +7,7 @@ import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -186,6 +187,13 @@ def test_a_link_in_place_of_the_vocabularys_lock_is_not_opened(run):
     Path("run/vocabulary/.lock").unlink(missing_ok=True)
     Path("run/vocabulary/.lock").symlink_to("../../mark")
     assert_refused(run(PREDICT), "has a link in place of")
+
+
+def test_opening_builds_no_bleu_tokenizer_that_would_download(run):
+    store({"model.bleu_tokenizer": "flores200"})
+    with mock.patch("sacrebleu.metrics.BLEU.__init__", side_effect=AssertionError):
+        for command in (PREDICT, "t5heads generate {} in.jsonl", "t5heads rank {} pairs.tsv"):
+            assert run(command).returncode == 0
 
 
 def test_a_stored_config_is_not_jsonnet(run):

@@ -107,6 +107,13 @@ def test_a_hangup_has_the_processes_save_and_stop(tmp_path, tiny_checkpoint, odd
     assert "Saved a checkpoint" in errors and "To go on" in errors
 
 
+def test_the_processes_end_with_a_killed_parent(tmp_path, tiny_checkpoint, odd_pairs):
+    with live_run(tmp_path, tiny_checkpoint, odd_pairs, WHOLE_BATCH, "distributed") as process:
+        process.kill()
+        errors = process.communicate()[1]  # The pipes close when the last process has gone.
+    assert "Saved a checkpoint" not in errors and not (tmp_path / "model.tar.gz").exists()
+
+
 def test_the_processes_share_the_rows_and_recover_exactly(tmp_path, tiny_checkpoint, odd_pairs):
     overrides = {
         "model.module.dropout": 0.2,

@@ -145,6 +145,14 @@ def test_a_change_that_cannot_hold_is_named_and_not_stored(whole, run, recover, 
     assert contents(run, "config.json", "*.th") == contents(whole, "config.json", "*.th")
 
 
+def test_a_run_that_began_with_an_idle_pattern_recovers(run, recover):
+    config = json.loads((run / "config.json").read_text())
+    config["trainer"]["no_grad"] = ["LayerNorm"]
+    (run / "config.json").write_text(json.dumps(config))
+    assert recover({"trainer.num_epochs": 3}).returncode == 0
+    assert metrics_of(run)["epoch"] == 2
+
+
 def test_a_checkpoint_that_trained_other_weights_is_named(run, recover):
     config = json.loads((run / "config.json").read_text())
     config["trainer"]["no_grad"] = ["encoder"]

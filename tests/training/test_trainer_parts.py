@@ -87,6 +87,10 @@ def test_under_allennlps_own_trainer_the_model_counts_its_batches(train, monkeyp
         ({"trainer.no_grad": ["^encoder"]}, "'^encoder', but it matches no weight"),
         ({"trainer.no_grad": ["*.weight"]}, "'*.weight', but nothing to repeat"),
         ({"model.regularizer": {"regexes": [["^encoder", "l2"]]}}, "matches no weight"),
+        (
+            {"trainer.optimizer.parameter_groups": [[["lm_head", "LayerNorm"], {"lr": 0}]]},
+            "parameter_groups has the pattern 'LayerNorm', but it matches no weight",
+        ),
         ({"include_in_archive": ["/notes.txt"]}, "An absolute path"),
         ({"include_in_archive": ["../notes.txt"]}, "relative to the run folder"),
     ],
