@@ -60,7 +60,10 @@ def assemble(
     _check_tokenizer(t5.geometry, tokenizer, source.name)
     if run is not None:
         record = lora and _lora_record(run, lora, t5, source, weights_path)
-        _begin_run(run, t5, module_type, tokenizer, record)
+        t5.refuse_training_if_precomputed()
+        if _is_first_on_its_node() and not has_bundle(run):
+            more = {"generation": t5.generation_config, "lora": record}
+            write_bundle(run, module_type, t5.geometry, tokenizer, **more)
     if lora is not None:
         lora.attach(t5)
     return t5, tokenizer
@@ -114,27 +117,3 @@ def _is_first_on_its_node() -> bool:
     """Each node has a run folder of its own, which its first process writes."""
     processes = int(os.environ.get("ALLENNLP_PROCS_PER_NODE", 1))
     return not is_distributed() or dist.get_rank() % processes == 0
-
-
-def _begin_run(
-    run: Path,
-    t5: T5HeadsModule,
-    module_type: str,
-    tokenizer: TextTokenizer,
-    lora: Optional[Dict[str, Any]],
-) -> None:
-    t5.refuse_training_if_precomputed()
-    if _is_first_on_its_node() and not has_bundle(run):
-        write_bundle(
-            run, module_type, t5.geometry, tokenizer, generation=t5.generation_config, lora=lora
-        )
-
-    # AllenNLP is about to warn that vocabulary/ is not empty, though only the bundle is in it.
-    def drop_once(record: logging.LogRecord) -> bool:
-        is_expected = "is not empty" in str(record.msg) and run.name in record.getMessage()
-        if is_expected:
-            vocabulary_logger.removeFilter(drop_once)
-        return not is_expected
-
-    vocabulary_logger = logging.getLogger("allennlp.data.vocabulary")
-    vocabulary_logger.addFilter(drop_once)

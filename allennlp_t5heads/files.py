@@ -14,7 +14,7 @@ import tempfile
 from contextlib import contextmanager, suppress
 from errno import EEXIST, ENOTDIR, ENOTEMPTY
 from fnmatch import fnmatch
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Iterable, Iterator, Optional, Tuple, Union
 
 from allennlp_t5heads.errors import InputError
@@ -118,6 +118,12 @@ def refuse_to_replace(source: PathLike, folder: PathLike) -> None:
             f"{folder} holds the model itself or another input ({source}). "
             "Give the name of a new folder."
         )
+
+
+def leads_out(name: str) -> bool:
+    """Whether a stored name or pattern could mean a place outside its folder, on any system."""
+    path = PureWindowsPath(name)  # It knows both slashes, and drives.
+    return bool(path.anchor) or ".." in path.parts
 
 
 def lacks_room(error: Optional[BaseException]) -> bool:

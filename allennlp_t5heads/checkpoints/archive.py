@@ -6,19 +6,13 @@ import tarfile
 import tempfile
 import zlib
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Iterator
 
 from allennlp.common.meta import META_NAME, Meta
 from allennlp.data import Vocabulary
 
-from allennlp_t5heads.checkpoints.bundle import (
-    BUNDLE_FOLDER,
-    MANIFEST,
-    write_base_task,
-    write_bundle,
-    write_json,
-)
+from allennlp_t5heads.checkpoints import bundle
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.location import refuse_lfs_pointer
 from allennlp_t5heads.checkpoints.narrow import narrowed
@@ -26,7 +20,7 @@ from allennlp_t5heads.checkpoints.stored_config import without_local_paths
 from allennlp_t5heads.checkpoints.weight_names import MODULE_PREFIX, with_aliases
 from allennlp_t5heads.compat.serialization import save_tensors
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, Reads, new_file
+from allennlp_t5heads.files import PathLike, Reads, leads_out, new_file
 
 WEIGHTS_FILE = "weights.th"
 _CHUNK_BYTES = 1 << 20
@@ -64,10 +58,10 @@ def _write_files(checkpoint: Checkpoint, folder: Path, destination: Path, precis
     if precision != "float32":
         weights, stored = narrowed(checkpoint.weights, precision), {"precision": precision}
         config["model"].update(stored)
-    write_json(folder / "config.json", checkpoint.task.stated_in(config))
-    write_base_task(folder, checkpoint.task)
+    bundle.write_json(folder / "config.json", checkpoint.task.stated_in(config))
+    bundle.write_base_task(folder, checkpoint.task)
     Meta.new().to_file(folder / META_NAME)
-    write_bundle(
+    bundle.write_bundle(
         folder,
         checkpoint.module_type,
         checkpoint.geometry,
@@ -77,7 +71,7 @@ def _write_files(checkpoint: Checkpoint, folder: Path, destination: Path, precis
         **stored,
     )
     if checkpoint.adapter:
-        checkpoint.adapter.save_tensors(folder / BUNDLE_FOLDER)
+        checkpoint.adapter.save_tensors(folder / bundle.BUNDLE_FOLDER)
     state = {MODULE_PREFIX + name: tensor for name, tensor in weights.items()}
     save_tensors({**state, **checkpoint.other_weights}, folder / WEIGHTS_FILE)
 
@@ -106,9 +100,13 @@ def unpacked(path: Path, with_weights: bool = True) -> Iterator[Path]:
 def _extract(path: Path, folder: Path, with_weights: bool) -> None:
     with gzip.open(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
         for member in archive:
-            target = folder / _safe_name(member, path)
+            name, target = repr(member.name), folder / member.name.replace("\\", "/")
+            if leads_out(member.name):
+                raise InputError(f"{path} is unsafe: {name} lies outside the archive's folder.")
+            if not (member.isfile() or member.isdir()):
+                raise InputError(f"{path} is unsafe: {name} is a link or a device.")
             if target == folder / WEIGHTS_FILE and not with_weights:
-                if (folder / MANIFEST).exists() and (folder / "config.json").exists():
+                if (folder / bundle.MANIFEST).exists() and (folder / "config.json").exists():
                     return
                 continue
             content = archive.extractfile(member)
@@ -119,12 +117,3 @@ def _extract(path: Path, folder: Path, with_weights: bool) -> None:
         # gzip verifies its checksum only at the very end, which tarfile never reaches.
         while stream.read(_CHUNK_BYTES):
             pass
-
-
-def _safe_name(member: tarfile.TarInfo, archive: Path) -> PurePosixPath:
-    name = PurePosixPath(member.name.replace("\\", "/"))
-    if name.is_absolute() or ".." in name.parts or name.parts and name.parts[0].endswith(":"):
-        raise InputError(f"{archive} is unsafe: {member.name!r} lies outside the archive's folder.")
-    if not (member.isfile() or member.isdir()):
-        raise InputError(f"{archive} is unsafe: {member.name!r} is a link or a device.")
-    return name

@@ -119,7 +119,7 @@ def _trained_model(config: Params, run: Location, weights_file: Optional[str]) -
     if lock.is_symlink() and not run.owns(lock):  # An old filelock would empty its target.
         raise InputError(f"{run.name} has a link in place of vocabulary/.lock. Delete it.")
     weights = weights_file or get_weights_path(run.folder)
-    model_class = Model.by_name(_as_block(config.params["model"]).get("type", ""))
+    model_class = Model.by_name(stored_config.as_block(config.params["model"]).get("type", ""))
     if getattr(model_class, "_load", Model._load).__module__ == Model.__module__:
         read_weight_file(Path(weights))  # Before torch 2.6, AllenNLP would unpickle anything.
     return Model.load(config.duplicate(), str(run.folder), weights)
@@ -259,8 +259,4 @@ def _allennlp_model(location: Location) -> Optional[Dict[str, Any]]:
         return None
     if is_published and not any(map(location.has, _RUN_WEIGHTS)):
         return None
-    return _as_block(config["model"]) if "model" in config else None
-
-
-def _as_block(value: Any) -> Dict[str, Any]:
-    return value if isinstance(value, dict) else {"type": str(value)}
+    return stored_config.as_block(config["model"]) if "model" in config else None

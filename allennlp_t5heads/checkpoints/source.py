@@ -35,7 +35,7 @@ from allennlp_t5heads.checkpoints.weight_names import (
     without_aliases,
 )
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike
+from allennlp_t5heads.files import PathLike, leads_out
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.task import Task
 from allennlp_t5heads.tokenization.files import TOKENIZER_FILES
@@ -230,7 +230,7 @@ class TrainedSource(Source):
     def _files(self) -> Dict[str, bytes]:
         folder, files = self.location.folder, {}
         for pattern in ["vocabulary", *(self.config.get("include_in_archive") or [])]:
-            if Path(pattern).anchor or ".." in Path(pattern).parts:
+            if leads_out(pattern):
                 logger.warning(
                     "Leaving out include_in_archive's %s: it is not in %s.", pattern, self.name
                 )

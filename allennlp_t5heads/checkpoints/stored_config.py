@@ -125,6 +125,11 @@ def without_local_paths(config: Mapping[str, Any]) -> Dict[str, Any]:
     return config
 
 
+def as_block(value: Any) -> Dict[str, Any]:
+    """A config may give a type's name in place of its block."""
+    return value if isinstance(value, dict) else {"type": str(value)}
+
+
 def _entries(block: Any, prefix: str = "") -> Iterator[Tuple[Any, Any, str]]:
     """Each key at any depth, with the block or list that holds it, and its dotted name."""
     if isinstance(block, (dict, list)):

@@ -5,9 +5,7 @@ import os
 import re
 import signal
 import sys
-import threading
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator, NoReturn, Optional
+from typing import Any, Callable, NoReturn, Optional
 
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import SigTermReceived
@@ -16,6 +14,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.files import NO_ROOM, lacks_room
+from allennlp_t5heads.training.stopping import signals_go_to
 
 _OUT_OF_MEMORY = (
     "out of memory. Use smaller batches, fewer beams or shorter texts. In training, "
@@ -33,7 +32,7 @@ def main(stock: Callable, prog: Optional[str] = None) -> None:
     command = " ".join(["allennlp", *sys.argv[1 : 3 if "t5heads" in sys.argv[1:2] else 2]])
     terminal.outlast_readers()
     try:
-        with _stopping_on_hangup():
+        with signals_go_to(_stop_on_hangup, ["SIGHUP"]):
             stock(prog)
     except (KeyboardInterrupt, SigTermReceived) as stop:
         usual = signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM
@@ -51,19 +50,10 @@ def main(stock: Callable, prog: Optional[str] = None) -> None:
         sys.exit(f"{command}: error: {message}")
 
 
-@contextmanager
-def _stopping_on_hangup() -> Iterator[None]:
-    """A closed terminal stops a command as SIGTERM does, unless `nohup` has said otherwise."""
-
-    def stop(number: int, frame: Any) -> NoReturn:
-        signal.signal(number, signal.SIG_IGN)  # The shell sends one, and the kernel another.
-        raise SigTermReceived(number)
-
-    can_handle = hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread()
-    with ExitStack() as stack:
-        if can_handle and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-            stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, stop))
-        yield
+def _stop_on_hangup(number: int, frame: Any) -> NoReturn:
+    """A closed terminal stops a command as SIGTERM does."""
+    signal.signal(number, signal.SIG_IGN)  # The shell sends one, and the kernel another.
+    raise SigTermReceived(number)
 
 
 def describe_mistake(error: Exception) -> Optional[str]:

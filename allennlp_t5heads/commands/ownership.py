@@ -8,15 +8,14 @@ from allennlp.models import Archive, Model
 
 from allennlp_t5heads.checkpoints import archive_run, open_model
 from allennlp_t5heads.checkpoints.opening import OtherModelError, open_source
-from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
+from allennlp_t5heads.checkpoints.stored_config import as_block, only_registered_parts
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.model import T5HeadsModel
 
 
 def is_our_config(config: Mapping[str, Any]) -> bool:
-    keys = config.get("model")
-    keys = keys if isinstance(keys, dict) else {"type": keys}
+    keys = as_block(config.get("model"))
     if keys.get("type") == "from_archive":
         return is_our_model(str(keys.get("archive_file")))
     try:

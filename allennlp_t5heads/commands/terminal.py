@@ -1,4 +1,4 @@
-"""A terminal that shows our own messages and everyone's warnings. out.log still gets all.
+"""A terminal that shows our own messages and everyone's warnings. out.log gets the rest too.
 
 Setting ALLENNLP_LOG_LEVEL or ALLENNLP_DEBUG leaves AllenNLP's logging as it is.
 """
@@ -83,6 +83,8 @@ def make_readable() -> None:
     if wants_all_logs():
         return
     root = logging.getLogger()
+    for handler in root.handlers:
+        handler.addFilter(_is_needed)
     root.addHandler(_READABLE)
     for handler in [h for h in root.handlers if type(h) is logging.StreamHandler]:
         handler.setStream(DummyTqdmFile(sys.stderr))  # writes above a progress bar
@@ -97,11 +99,14 @@ def use_utf8(*streams: Any) -> None:
             stream.reconfigure(encoding="utf-8")
 
 
-def _is_worth_showing(record: logging.LogRecord) -> bool:
-    if record.levelno < logging.WARNING:
-        # The scores are in the table.
-        return record.name.startswith("allennlp_t5heads") and not record.name.endswith(".metrics")
+def _is_needed(record: logging.LogRecord) -> bool:
     return not any(text in str(record.msg) for text in _NEEDLESS_WARNINGS)
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    is_score = record.name.endswith(".metrics")  # The scores are in the table.
+    is_news = record.name.startswith("allennlp_t5heads") and not is_score
+    return is_news or record.levelno >= logging.WARNING
 
 
 def prepare_logging(stock: Callable, serialization_dir: PathLike, *args: Any, **keys: Any) -> None:

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator, List
+from typing import Any, Callable, Iterator, List, Sequence
 
 import torch.distributed as dist
 from allennlp.common.util import SigTermReceived
@@ -15,7 +15,7 @@ from allennlp.training import GradientDescentTrainer, TrainerCallback
 
 logger = logging.getLogger(__name__)
 
-_STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 class SaveOnSignal(TrainerCallback):
@@ -30,7 +30,7 @@ class SaveOnSignal(TrainerCallback):
 
     def on_backward(self, trainer: GradientDescentTrainer, *args: Any, **kwargs: Any) -> bool:
         if not self._is_listening and trainer._checkpointer is not None:
-            self._handlers.enter_context(_signals_go_to(self._note_signal))
+            self._handlers.enter_context(signals_go_to(self._note_signal))
             self._is_listening = True
         # Every process passes here for every batch, so this is where they can agree to stop.
         self._all_agree = dist_reduce_sum(len(self._received)) > 0
@@ -80,7 +80,7 @@ def signals_passed_on() -> Iterator[None]:
             worker.terminate()
 
     try:
-        with _signals_go_to(pass_on):
+        with signals_go_to(pass_on):
             yield
     except Exception as error:
         # A worker's error arrives as the text of its traceback.
@@ -105,10 +105,10 @@ def _stop_for(number: int) -> BaseException:
 
 
 @contextmanager
-def _signals_go_to(handler: Callable[[int, Any], None]) -> Iterator[None]:
+def signals_go_to(handler: Callable, names: Sequence[str] = _STOP_SIGNALS) -> Iterator[None]:
     is_main_thread = threading.current_thread() is threading.main_thread()
     with ExitStack() as undo:
-        for number in _STOP_SIGNALS if is_main_thread else ():
+        for number in (s for s in signal.Signals if s.name in names and is_main_thread):
             if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 undo.callback(signal.signal, number, signal.signal(number, handler))
         yield

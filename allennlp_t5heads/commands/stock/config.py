@@ -2,17 +2,18 @@
 
 import argparse
 import re
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any, Dict, List
 
 from allennlp.common import Params
 
 from allennlp_t5heads.checkpoints import inputs_of
+from allennlp_t5heads.checkpoints.stored_config import as_block
 from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.commands.ownership import is_our_config
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, refuse_to_overwrite, refuse_to_replace
+from allennlp_t5heads.files import PathLike, leads_out, refuse_to_overwrite, refuse_to_replace
 from allennlp_t5heads.training.run_folder import LOCK, RunFolder
 
 _NAMES_A_FILE = re.compile("path|file|directory|model_name")
@@ -76,7 +77,9 @@ def check_counts(config: Params) -> None:
 
 def _check_training(config: Dict[str, Any]) -> None:
     patterns = config.get("include_in_archive") or []
-    if not isinstance(patterns, list) or not all(map(_stays_inside, patterns)):
+    if not isinstance(patterns, list) or not all(
+        isinstance(each, str) and Path(each).parts and not leads_out(each) for each in patterns
+    ):
         raise InputError(
             f"include_in_archive is {patterns!r}, but must list names relative to the run folder "
             'and inside it, such as ["*.png"]. An absolute path or ".." is not archived.'
@@ -87,14 +90,14 @@ def _check_training(config: Dict[str, Any]) -> None:
             "evaluate_on_test does not work with distributed training. Remove it, and run "
             "`allennlp evaluate` on the archive afterwards."
         )
-    distributed = _block(config.get("distributed"))
-    if _block(distributed.get("ddp_accelerator")).get("type") == "fairscale_fsdp":
+    distributed = as_block(config.get("distributed"))
+    if as_block(distributed.get("ddp_accelerator")).get("type") == "fairscale_fsdp":
         if -1 in distributed.get("cuda_devices", ()):
             raise InputError("fairscale_fsdp cannot shard across CPUs. Remove ddp_accelerator.")
-    trainer = _block(config.get("trainer"))
-    optimizer = _block(trainer.get("optimizer"))
-    scheduler = _block(trainer.get("learning_rate_scheduler")).get("type")
-    callbacks = [_block(callback).get("type") for callback in trainer.get("callbacks") or []]
+    trainer = as_block(config.get("trainer"))
+    optimizer = as_block(trainer.get("optimizer"))
+    scheduler = as_block(trainer.get("learning_rate_scheduler")).get("type")
+    callbacks = [as_block(callback).get("type") for callback in trainer.get("callbacks") or []]
     if optimizer.get("type") == "sparse_adam":
         raise InputError("sparse_adam needs sparse gradients, which T5 lacks. Use t5heads_adamw.")
     if optimizer.get("type") == "huggingface_adafactor" and optimizer.get("relative_step", True):
@@ -108,13 +111,3 @@ def _check_training(config: Dict[str, Any]) -> None:
             "The mixed_precision_backward callback is for float16, in which T5 overflows. "
             'Remove it, and set model.precision to "bfloat16".'
         )
-
-
-def _stays_inside(pattern: Any) -> bool:
-    path = PureWindowsPath(pattern if isinstance(pattern, str) else "")  # It knows both slashes.
-    return bool(path.parts) and not path.anchor and ".." not in path.parts
-
-
-def _block(value: Any) -> Dict[str, Any]:
-    """A config may give a type's name in place of its block."""
-    return value if isinstance(value, dict) else {"type": value}
