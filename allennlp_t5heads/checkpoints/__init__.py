@@ -1,5 +1,6 @@
 """From a model's name to one `Checkpoint`, and from that to an archive or a transformers folder."""
 
+# ruff: noqa: F401
 from allennlp_t5heads.checkpoints.archive import write_archive
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.export import write_adapter, write_folder
@@ -9,20 +10,5 @@ from allennlp_t5heads.checkpoints.opening import (
     open_model,
     open_source,
     read_checkpoint,
-    read_task,
     tokenizer_and_task,
 )
-
-__all__ = [
-    "Checkpoint",
-    "archive_run",
-    "inputs_of",
-    "open_model",
-    "open_source",
-    "read_checkpoint",
-    "read_task",
-    "tokenizer_and_task",
-    "write_adapter",
-    "write_archive",
-    "write_folder",
-]

@@ -10,7 +10,7 @@ from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
-from allennlp_t5heads.task import READERS, Task  # noqa: F401
+from allennlp_t5heads.task import Task
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 Module = TypeVar("Module", bound=EncoderDecoder)
@@ -47,11 +47,20 @@ class Checkpoint:
     def build(
         self,
         module_class: Type[Module] = EncoderDecoder,  # type: ignore[assignment]
+        given: Any = None,
         **options: Any,
     ) -> Module:
-        """A module around these very tensors, not copies. `options` go to its constructor."""
-        with only_registered_parts(self.name):
-            return build_module(module_class, self.geometry, self.weights, self.name, **options)
+        """A module around these very tensors, not copies. `options` go to its constructor.
+
+        `given` is what the user wrote of the geometry, which may name any class.
+        """
+        with only_registered_parts(self.name, given):
+            module: Any = module_class.from_geometry(self.geometry, initialize=False, **options)
+        try:
+            module.adopt_weights(dict(self.weights))
+        except InputError as error:
+            raise InputError(f"{self.name}: {error.message}") from error
+        return module
 
     def replace(self, **changes: Any) -> "Checkpoint":
         if "weights" in changes:
@@ -66,21 +75,6 @@ class Checkpoint:
 
     def with_prefix(self, prefix: str) -> "Checkpoint":
         return self.replace(task=self.task.updated({"source_prefix": prefix}))
-
-
-def build_module(
-    module_class: Type[Module],
-    geometry: Geometry,
-    weights: Mapping[str, Tensor],
-    origin: str,
-    **options: Any,
-) -> Module:
-    module: Any = module_class.from_geometry(geometry, initialize=False, **options)
-    try:
-        module.adopt_weights(dict(weights))
-    except InputError as error:
-        raise InputError(f"{origin}: {error.message}") from error
-    return module
 
 
 def weights_of(module: EncoderDecoder) -> Dict[str, Tensor]:

@@ -8,7 +8,7 @@ import torch
 
 from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG
 from allennlp_t5heads.checkpoints.bundle import write_json
-from allennlp_t5heads.checkpoints.checkpoint import Checkpoint, build_module
+from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.loading import ATTENTION_KEYS
 from allennlp_t5heads.checkpoints.location import Location
 from allennlp_t5heads.checkpoints.source import GENERATION_FILE, PublishedSource
@@ -63,8 +63,7 @@ def write_folder(
         save_tensors(tensors, folder / PICKLE_FILE)
         write_safetensors(folder / SAFETENSORS_FILE, tensors)
         written = PublishedSource(Location(str(path), folder)).read_weights()
-        module = build_module(EncoderDecoder, written.geometry, written.weights, str(path))
-        error = _probe_logits(module) - expected
+        error = _probe_logits(checkpoint.replace(**written._asdict()).build()) - expected
         if not error.abs().max() <= _TOLERANCE * expected.abs().max():
             raise InputError(
                 f"As a T5 of transformers, {checkpoint.name} would give other logits (by up to "

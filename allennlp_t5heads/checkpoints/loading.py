@@ -2,7 +2,7 @@
 
 from typing import Any, Dict, Mapping, Optional, Type
 
-from allennlp_t5heads.checkpoints.checkpoint import Module, build_module
+from allennlp_t5heads.checkpoints.checkpoint import Module
 from allennlp_t5heads.checkpoints.source import Source
 from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
 from allennlp_t5heads.checkpoints.vocabulary import with_vocab_size
@@ -30,38 +30,35 @@ def load_module(
     """`changes` are the keys of a `module` block, and `options` go to the constructor."""
     changes = dict(changes)
     module_type = changes.pop("type", source.module_type)
-    module: Any
-    with only_registered_parts(source.name, given=changes):
-        if not load_weights:
-            if weights_path is not None:
-                raise InputError(
-                    "weights_path is set, but load_weights is false. Remove one of them."
-                )
-            defaults = getattr(module_class, "defaults", {})
-            geometry = _fresh_geometry(source, module_type, defaults).replace(**changes)
-            module = module_class.from_geometry(geometry, **options)
-            return module
-        refuse_change("type", module_type, source.module_type, source.name)
-        size = source.geometry.replace(
-            **changes
-        ).vocab_size  # finds a misspelt key before a download
-        tokens, rows = len(source.tokenizer), source.geometry.vocab_size
-        fits_tokenizer = size != rows and (size == tokens or size > tokens > rows)
-        if fits_tokenizer:
-            del changes["vocab_size"]
-        checkpoint = source.read(weights_path, overridden=changes, files=False)
-        if fits_tokenizer:
-            checkpoint = with_vocab_size(checkpoint, size)
-        geometry = override(checkpoint.geometry, changes, source.name)
-        module = build_module(module_class, geometry, checkpoint.weights, source.name, **options)
+    if not load_weights:
+        if weights_path is not None:
+            raise InputError("weights_path is set, but load_weights is false. Remove one of them.")
+        geometry = _fresh_geometry(source, module_type, getattr(module_class, "defaults", {}))
+        with only_registered_parts(source.name, given=changes):
+            module: Any = module_class.from_geometry(geometry.replace(**changes), **options)
+        return module
+    refuse_change("type", module_type, source.module_type, source.name)
+    size = source.geometry.replace(**changes).vocab_size  # finds a misspelt key before a download
+    tokens, rows = len(source.tokenizer), source.geometry.vocab_size
+    fits_tokenizer = size != rows and (size == tokens or size > tokens > rows)
+    if fits_tokenizer:
+        del changes["vocab_size"]
+    checkpoint = source.read(weights_path, overridden=changes, files=False)
+    if fits_tokenizer:
+        checkpoint = with_vocab_size(checkpoint, size)
+    checkpoint = checkpoint.replace(geometry=override(checkpoint.geometry, changes, source.name))
+    module = checkpoint.build(module_class, changes, **options)
     module.generation_config = dict(source.generation)
     return module
 
 
 def _fresh_geometry(source: Source, module_type: str, defaults: Mapping[str, Any]) -> Geometry:
     if source.has_geometry and module_type == source.module_type:
-        base = without_precomputation(source.geometry)
-        return base.replace(vocab_size=max(base.vocab_size, len(source.tokenizer)))
+        base = source.geometry
+        blocks = {key: dict(getattr(base, key)) for key in ATTENTION_KEYS}
+        for block in blocks.values():
+            block.pop("precomputed", None)
+        return base.replace(vocab_size=max(base.vocab_size, len(source.tokenizer)), **blocks)
     return Geometry.from_dict(defaults).replace(
         vocab_size=len(source.tokenizer),
         pad_token_id=source.tokenizer.pad_id,
@@ -95,10 +92,3 @@ def refuse_change(key: str, wanted: Any, stored: Any, origin: str) -> None:
         raise InputError(
             f"module.{key} is {wanted!r}, but the weights of {origin} have {stored!r}. {_REMEDY}"
         )
-
-
-def without_precomputation(geometry: Geometry) -> Geometry:
-    blocks = {key: dict(getattr(geometry, key)) for key in ATTENTION_KEYS}
-    for block in blocks.values():
-        block.pop("precomputed", None)
-    return geometry.replace(**blocks)

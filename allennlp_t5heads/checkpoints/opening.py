@@ -43,11 +43,6 @@ def read_checkpoint(name: PathLike) -> Checkpoint:
         return source.read()
 
 
-def read_task(name: PathLike) -> Task:
-    with open_source(name, with_weights=False) as source:
-        return source.task
-
-
 def inputs_of(name: PathLike) -> List[str]:
     """A model and the bases that it is read with, none of which an output may replace."""
     # Opening it will say what is wrong, and a model on the hub has no base on this machine.
@@ -92,9 +87,8 @@ def open_model(
         except InputError as error:  # The user has never seen the temporary folder.
             error.message = error.message.replace(str(location.folder), location.name)
             raise
-        meta = (
-            Meta(location.read_json(META_NAME).get("version")) if location.has(META_NAME) else None
-        )
+        has_meta = location.has(META_NAME)
+        meta = Meta(location.read_json(META_NAME).get("version")) if has_meta else None
     model = model.cuda(cuda_device) if cuda_device >= 0 else model
     if not may_train and hasattr(model, "narrow"):
         model.narrow()
@@ -144,10 +138,10 @@ def tokenizer_and_task(
     return tokenizer, task
 
 
-def archive_run(folder: PathLike, weights: str = "best.th") -> Path:
+def archive_run(folder: PathLike) -> Path:
     """Write a run's model.tar.gz, which needs neither the run nor its base model."""
     with open_source(folder) as source:
-        checkpoint = source.read(Path(folder, weights))
+        checkpoint = source.read(Path(folder, "best.th"))
     write_archive(checkpoint.replace(inputs=()), Path(folder, "model.tar.gz"), force=True)
     return Path(folder, "model.tar.gz")
 

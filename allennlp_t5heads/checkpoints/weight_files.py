@@ -20,7 +20,6 @@ SAFETENSORS_FILE, PICKLE_FILE = "model.safetensors", "pytorch_model.bin"
 _INDEX = ".index.json"
 # In order of preference.
 _WEIGHT_FILES = (SAFETENSORS_FILE, SAFETENSORS_FILE + _INDEX, PICKLE_FILE, PICKLE_FILE + _INDEX)
-_VARIANT = re.compile(r"(pytorch_)?model\.(\w+\.(safetensors|bin)|\w+\.index\.\w+\.json)")
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _OTHER_TYPES = {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
 _TOKEN_TABLES = ("shared.weight", "embed_tokens.weight", "lm_head.weight")
@@ -36,14 +35,13 @@ def weights_filename(location: Location) -> Optional[str]:
 def read_published_weights(location: Location) -> Tensors:
     filename = weights_filename(location)
     if filename is None:
-        for variant in filter(_VARIANT.fullmatch, sorted(location.files())):
-            usual = next(
-                name for name in _WEIGHT_FILES[::-1] if {*name.split(".")} < {*variant.split(".")}
-            )
-            raise InputError(
-                f"{location.name} has its weights only as the variant {variant}. In a folder of "
-                f"its files, rename that to {usual}."
-            )
+        for variant in sorted(location.files()):
+            usual = re.sub(r"\.\w+(\.\w+)$", r"\1", variant)  # as in model.fp16.safetensors
+            if usual in _WEIGHT_FILES:
+                raise InputError(
+                    f"{location.name} has its weights only as the variant {variant}. In a folder "
+                    f"of its files, rename that to {usual}."
+                )
         raise InputError(
             f"{location.name} has no PyTorch weights: none of {', '.join(_WEIGHT_FILES)}."
             f"{location.note} To train from random weights, set load_weights to false."
@@ -117,17 +115,13 @@ def _read_safetensors(path: Path) -> Tensors:
             if stored is None:
                 raise InputError(f"{path}: {name} is stored as {entry['dtype']}. {_QUANTIZED}")
             kept = torch.float32 if stored.is_floating_point else stored
-            tensor, buffer = (
-                torch.empty(entry["shape"], dtype=kept),
-                torch.empty(_CHUNK, dtype=stored),
-            )
+            tensor = torch.empty(entry["shape"], dtype=kept)
+            buffer = torch.empty(_CHUNK, dtype=stored)
             file.seek(start + entry["data_offsets"][0])
             for first in range(0, tensor.numel(), _CHUNK):
                 values = buffer[: tensor.numel() - first]
-                if (
-                    file.readinto(values.view(torch.uint8).numpy().data)
-                    < len(values) * values.element_size()
-                ):
+                room = values.view(torch.uint8).numpy()
+                if file.readinto(room.data) < len(room):
                     raise EOFError("it changed while it was read")
                 tensor.view(-1)[first : first + _CHUNK] = values
             tables = tensors.values() if name.endswith(_TOKEN_TABLES) else ()
