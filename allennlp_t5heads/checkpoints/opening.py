@@ -113,7 +113,7 @@ def _trained_model(config: Params, run: Location, weights_file: Optional[str]) -
     if lock.is_symlink() and not run.owns(lock):  # An old filelock would empty its target.
         raise InputError(f"{run.name} has a link in place of vocabulary/.lock. Delete it.")
     weights = weights_file or get_weights_path(run.folder)
-    model_class = Model.by_name(stored_config.as_block(config.params["model"]).get("type", ""))
+    model_class = Model.by_name(str(stored_config.as_block(config.params["model"]).get("type")))
     if getattr(model_class, "_load", Model._load).__module__ == Model.__module__:
         read_weight_file(Path(weights))  # Before torch 2.6, AllenNLP would unpickle anything.
     return Model.load(config.duplicate(), str(run.folder), weights)

@@ -127,7 +127,7 @@ def without_local_paths(config: Mapping[str, Any]) -> Dict[str, Any]:
 
 def as_block(value: Any) -> Dict[str, Any]:
     """A config may give a type's name in place of its block."""
-    return value if isinstance(value, dict) else {"type": str(value)}
+    return value if isinstance(value, dict) else {"type": value}
 
 
 def _entries(block: Any, prefix: str = "") -> Iterator[Tuple[Any, Any, str]]:

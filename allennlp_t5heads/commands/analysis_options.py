@@ -2,11 +2,11 @@
 
 import argparse
 import logging
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import Any, Callable, List, Optional, Tuple
+from typing import Any, Callable, ContextManager, List, Optional, Tuple
 
 from allennlp_t5heads.checkpoints import inputs_of
 from allennlp_t5heads.commands import options
@@ -36,18 +36,17 @@ def add_plot(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
 
 
-def claim_plot(stack: ExitStack, args: argparse.Namespace, reads: Reads) -> Optional[Path]:
+def claim_plot(args: argparse.Namespace, reads: Reads) -> ContextManager[Optional[Path]]:
     """Where to draw. Claim it first, so that a name in use is refused before the long part."""
     if args.plot and args.plot.suffix.lower() not in PLOT_SUFFIXES:
         raise InputError(f"--plot {args.plot} must end in one of {', '.join(PLOT_SUFFIXES)}.")
-    return stack.enter_context(new_file(args.plot, args.force, reads)) if args.plot else None
+    return new_file(args.plot, args.force, reads) if args.plot else nullcontext()
 
 
 def measure_and_report(
     args: argparse.Namespace, measure: Callable, table: Callable[[Any], str], figure: Callable
 ) -> None:
-    with ExitStack() as stack:
-        plot = claim_plot(stack, args, [*inputs_of(args.model), args.data])
+    with claim_plot(args, [*inputs_of(args.model), args.data]) as plot:
         predictor = options.load_predictor(args)
         sources, targets = _read_ids(predictor.reader, args.data, args.max_pairs)
         result = measure(predictor.model.t5, sources, targets, args.batch_size)

@@ -14,8 +14,7 @@ _HEADER = """\
 position    tokens   forced    free     gap   forced    free     gap"""
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_measuring(parser)
+add_arguments = add_measuring
 
 
 def run(args: argparse.Namespace) -> None:

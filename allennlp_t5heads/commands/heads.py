@@ -10,9 +10,7 @@ from typing import List
 from allennlp_t5heads.analysis.diversity import Diversity, Scores, head_diversity
 from allennlp_t5heads.commands.analysis_options import add_measuring, measure_and_report
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_measuring(parser)
+add_arguments = add_measuring
 
 
 def run(args: argparse.Namespace) -> None:

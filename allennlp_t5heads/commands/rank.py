@@ -5,7 +5,6 @@ head's output, summed over the pairs.
 """
 
 import argparse
-from contextlib import ExitStack
 
 from allennlp_t5heads.commands import analysis_options, options, surgery_options
 from allennlp_t5heads.surgery import rank_heads
@@ -22,8 +21,7 @@ def run(args: argparse.Namespace) -> None:
     from allennlp_t5heads.analysis.plots import importance_figure  # matplotlib is slow to import
 
     checkpoint = options.read_model(args)
-    with ExitStack() as stack:
-        plot = analysis_options.claim_plot(stack, args, surgery_options.inputs(args, checkpoint))
+    with analysis_options.claim_plot(args, surgery_options.inputs(args, checkpoint)) as plot:
         examples = surgery_options.read_examples(args, checkpoint)
         importances = rank_heads(checkpoint, examples)
         measures = surgery_options.measures(checkpoint, examples)

@@ -13,20 +13,10 @@ from allennlp_t5heads.tokenization.training import train_tokenizer
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="FOLDER", help="where to write the tokenizer")
     vocabulary_options.add_texts(parser)
-    parser.add_argument(
-        "--size",
-        type=options.positive,
-        required=True,
-        metavar="N",
-        help="the number of tokens, special ones included",
-    )
-    parser.add_argument(
-        "--sentinels",
-        type=options.positive,
-        default=0,
-        metavar="N",
-        help="how many of them are <extra_id_N> tokens, which span_corruption needs; T5 has 100",
-    )
+    size = "the number of tokens, special ones included"
+    options.add_count(parser, "--size", size, required=True)
+    sentinels = "how many of them are <extra_id_N> tokens, which span_corruption needs; T5 has 100"
+    options.add_count(parser, "--sentinels", sentinels, default=0)
     options.add_force(parser)
     options.add_json(parser)
 

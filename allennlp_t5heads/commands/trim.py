@@ -15,13 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_running_model(parser)
     vocabulary_options.add_output(parser)
     vocabulary_options.add_texts(parser)
-    parser.add_argument(
-        "--max-pairs",
-        type=options.positive,
-        default=MAX_UNSEEN,
-        metavar="N",
-        help="rows of the data to measure the change on",
-    )
+    meaning = "rows of the data to measure the change on"
+    options.add_count(parser, "--max-pairs", meaning, default=MAX_UNSEEN)
     parser.add_argument(
         "--characters",
         choices=["all", "scripts"],
