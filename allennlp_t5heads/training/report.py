@@ -8,18 +8,17 @@ import sys
 import time
 import unicodedata
 from statistics import fmean
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Sequence
 
 import torch
 from allennlp.common.util import dump_metrics
 from allennlp.data import TensorDict
-from allennlp.nn.util import dist_reduce_sum
+from allennlp.nn.util import dist_reduce_sum, get_token_ids_from_text_field_tensors
 from allennlp.training import GradientDescentTrainer, TrainerCallback
 from allennlp.training.util import get_metrics, get_train_and_validation_metrics
 from tqdm import tqdm
 
 from allennlp_t5heads.training.curves import draw_curves
-from allennlp_t5heads.training.examples import examples_in, some_rows
 from allennlp_t5heads.training.run_folder import RunFolder
 
 _EXAMPLE_CHARACTERS = 88
@@ -113,7 +112,7 @@ class Report(TrainerCallback):
         if not is_training:
             self._bar.set_description_str(f"validating, batch {batch_number}")
             if self._example_count > 0 and self._example_batch is None:
-                self._example_batch = some_rows(batch_inputs[0], self._example_count)
+                self._example_batch = _some_rows(batch_inputs[0], self._example_count)
             return
         losses = self._losses_of(epoch)
         losses.append(batch_metrics["batch_loss"])
@@ -122,21 +121,12 @@ class Report(TrainerCallback):
         self._bar.update()
 
     def on_epoch(
-        self,
-        trainer: GradientDescentTrainer,
-        metrics: Dict[str, Any],
-        epoch: int,
-        is_primary: bool = True,
-        **kwargs: Any,
+        self, trainer: GradientDescentTrainer, metrics: Dict[str, Any], epoch: int, **kwargs: Any
     ) -> None:
-        if not is_primary:
+        if not trainer._primary:
             return
-        was_resumed = trainer._start_after_batches_in_epoch_completed > 0
-        if (
-            was_resumed
-            and epoch == trainer._start_after_epochs_completed
-            and self._losses_of(epoch)
-        ):
+        is_first = epoch == trainer._start_after_epochs_completed
+        if is_first and trainer._start_after_batches_in_epoch_completed and self._losses_of(epoch):
             # AllenNLP counts the batches that it skipped as having no loss.
             metrics["training_loss"] = fmean(self._losses_of(epoch))
             dump_metrics(str(self._run.metrics_file(epoch + 1)), metrics)
@@ -147,16 +137,9 @@ class Report(TrainerCallback):
             draw_curves(self._run, self._losses)
             self._drawn_at = time.monotonic()
 
-    def on_end(
-        self,
-        trainer: GradientDescentTrainer,
-        metrics: Optional[Dict[str, Any]] = None,
-        epoch: Optional[int] = None,
-        is_primary: bool = True,
-        **kwargs: Any,
-    ) -> None:
+    def on_end(self, trainer: GradientDescentTrainer, metrics: Any = None, **kwargs: Any) -> None:
         self._bar.close()
-        if metrics is None or not is_primary:
+        if metrics is None or not trainer._primary:
             return
         if self._draws and any(self._losses):
             draw_curves(self._run, self._losses)
@@ -180,7 +163,7 @@ class Report(TrainerCallback):
         is_sharded = trainer._distributed and trainer._ddp_wrapped_model.is_sharded
         if self._example_batch is None or is_sharded:
             return []
-        return examples_in(trainer.model.eval(), self._example_batch)
+        return _examples_in(trainer.model.eval(), self._example_batch)
 
     def _show_row(self, epoch: str, loss: Optional[float], scores: Dict[str, float]) -> None:
         seconds, self._row_began = time.monotonic() - self._row_began, time.monotonic()
@@ -225,6 +208,39 @@ def _validate(trainer: GradientDescentTrainer) -> Dict[str, float]:
     loss, batches = dist_reduce_sum(loss), dist_reduce_sum(batches)
     scores = get_metrics(trainer.model, loss, None, None, None, batches, reset=True)
     return {f"validation_{name}": score for name, score in scores.items()}
+
+
+@torch.no_grad()
+def _examples_in(model: Any, batch: TensorDict) -> List[Dict[str, Any]]:
+    output = model(source_tokens=batch["source_tokens"], metadata=batch.get("metadata"))
+    return [
+        {"source": about["source"], "prediction": text, "references": about["references"]}
+        for about, text in zip(_metadata(model, batch), output["predicted_text"])
+    ]
+
+
+def _some_rows(batch: TensorDict, count: int) -> TensorDict:
+    """Up to `count` rows, spread evenly over the batch."""
+    size = len(get_token_ids_from_text_field_tensors(batch["source_tokens"]))
+    return _select(batch, sorted({row * size // count for row in range(count)}))
+
+
+def _select(value: Any, rows: Sequence[int]) -> Any:
+    if isinstance(value, dict):
+        return {key: _select(item, rows) for key, item in value.items()}
+    return [value[row] for row in rows] if isinstance(value, list) else value[rows]
+
+
+def _metadata(model: Any, batch: TensorDict) -> List[Dict[str, Any]]:
+    metadata = batch.get("metadata") or [{}]
+    if "source" in metadata[0]:
+        return [about for about in metadata if not about.get("filler")]
+    # AllenNLP's own readers keep only token ids.
+    sources, targets = (
+        model.texts(get_token_ids_from_text_field_tensors(batch[side]).tolist())
+        for side in ("source_tokens", "target_tokens")
+    )
+    return [{"source": text, "references": [target]} for text, target in zip(sources, targets)]
 
 
 def _one_line(text: str) -> str:
