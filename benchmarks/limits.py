@@ -5,8 +5,9 @@ from typing import Any, Callable, List, Tuple
 
 import numpy
 
-# Products for each instruction, against float32's: with 16-bit integers, and with bytes.
-_INTEGER_GAINS = {"avx512": (2, 4), "avx2": (2, 2), "neon": (1, 4), "portable": (1, 1)}
+# Products a cycle against float32's, with 16-bit integers and with bytes. AVX2 needs a second
+# instruction to add them up.
+_INTEGER_GAINS = {"avx512": (2, 4), "avx2": (1.5, 1.5), "neon": (1, 4), "portable": (1, 1)}
 
 
 def machine_rates() -> Tuple[float, float]:

@@ -89,7 +89,7 @@ def _is_allowed(text: str, tokens: Tuple[int, ...], options: SearchOptions) -> b
     size = options.no_repeat_ngram_size
     return (
         len(tokens) > options.min_steps
-        and text.startswith(options.target_prefixes)
+        and text.startswith(str(options.target_prefixes))
         and not any(phrase in text for phrase in options.banned)
         and not (size and any(t in repeating(tokens[:n], size) for n, t in enumerate(tokens)))
     )
@@ -129,7 +129,8 @@ def _walk_all(job: Job, tree: Tree) -> Walk:
     waiting: List[Tuple[Tree, int, Path]] = [(tree, job.start, ())]
     while waiting:
         job.columns.reserve(MOST_ROWS, {id(past): past for _, _, past in waiting}.values())
-        nodes, rows = [], []
+        nodes = []
+        rows: List[Row] = []
         while waiting and len(rows) < MOST_ROWS:
             node, token, past = waiting.pop()
             nodes.append(node)

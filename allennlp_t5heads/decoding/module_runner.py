@@ -119,7 +119,7 @@ class ModuleRunner:
         mask = numpy.arange(lengths.max()) < lengths[:, None]
         is_new = numpy.array([source.hidden is not None for source in self._sources])
         places = map(self._tensor, (mask & is_new[:, None]).nonzero())
-        self._cross.expect(*mask.shape, tuple(places))
+        self._cross.expect(len(mask), mask.shape[1], tuple(places))
         new = [source.hidden for source in self._sources if source.hidden is not None]
         for source in self._sources:
             source.hidden = None
