@@ -10,5 +10,6 @@ from allennlp_t5heads.checkpoints.opening import (
     open_model,
     open_source,
     read_checkpoint,
+    read_task,
     tokenizer_and_task,
 )

@@ -43,6 +43,11 @@ def read_checkpoint(name: PathLike) -> Checkpoint:
         return source.read()
 
 
+def read_task(name: PathLike) -> Task:
+    with open_source(name, with_weights=False) as source:
+        return source.task
+
+
 def inputs_of(name: PathLike) -> List[str]:
     """A model and the bases that it is read with, none of which an output may replace."""
     # Opening it will say what is wrong, and a model on the hub has no base on this machine.

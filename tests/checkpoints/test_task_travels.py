@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from allennlp_t5heads import T5HeadsPredictor
-from allennlp_t5heads.checkpoints import read_checkpoint, write_folder
+from allennlp_t5heads.checkpoints import read_checkpoint, read_task, write_folder
 from allennlp_t5heads.task import Task
 from support.checkpoint_edits import copy_checkpoint
 
@@ -25,12 +25,9 @@ TASK = Task(
     source_prefix="de: ",
     source_max_tokens=512,
     target_max_tokens=20,
+    split="none",
     parts={"de": {}, "match": MATCH},
 )
-
-
-def read_task(name):
-    return read_checkpoint(name).task
 
 
 @pytest.fixture(autouse=True)
