@@ -84,5 +84,6 @@ bench: setup
 	.venv/bin/pip install --quiet -c $(CONSTRAINTS) -e '.[bench]'
 	.venv/bin/python benchmarks/decode.py --data "$(DATA)"
 	.venv/bin/python benchmarks/search_options.py --data "$(DATA)"
+	.venv/bin/python benchmarks/serve.py --data "$(DATA)"
 	.venv/bin/python benchmarks/train.py --data "$(DATA)"
 	.venv/bin/python benchmarks/lora.py --data "$(DATA)"

@@ -50,6 +50,7 @@ CURRENT_STACK = [
     "datasets",
     "dill",
     "fairscale",
+    "fastapi",
     "ftfy",
     "h5py",
     "jsonnet",
@@ -57,6 +58,8 @@ CURRENT_STACK = [
     "lmdb",
     "nltk",
     "peft",
+    "prometheus-client",
+    "pydantic>=2",
     "py-rouge",
     "pytest",
     "sacremoses",
@@ -64,6 +67,7 @@ CURRENT_STACK = [
     "spacy",
     "tensorboardX",
     "termcolor",
+    "uvicorn",
     "word2number",
 ]
 
@@ -147,6 +151,8 @@ setup(
     ],
     extras_require={
         "test": [
+            'openai; python_version >= "3.11"',
+            'schemathesis>=4; python_version >= "3.11"',
             "hypothesis",
             'jsonschema; python_version >= "3.11"',
             "pytest",
