@@ -6,7 +6,6 @@ import io
 import json
 import logging
 import os
-import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -106,11 +105,11 @@ def _config(
 def _logging_as_it_was() -> Iterator[None]:
     """AllenNLP takes over the process's logs, and would go on writing them into the run's."""
     root = logging.getLogger()
-    handlers, level, hook = list(root.handlers), root.level, sys.excepthook
+    handlers, level = list(root.handlers), root.level
     try:
         yield
     finally:
         for handler in set(root.handlers) - set(handlers):
             handler.close()
-        root.handlers, sys.excepthook = handlers, hook
+        root.handlers = handlers
         root.setLevel(level)

@@ -52,7 +52,7 @@ class StockT5Model(T5HeadsModel):
 
     def _as_batch(self, found: Sequence[Answer]) -> Dict[str, Any]:
         batch = super()._as_batch(found)
-        del batch["truncated"], batch["source_truncated"]
+        del batch["truncated"], batch["source_truncated"], batch["problems"]
         return batch
 
     def _score_ids(self, output: Dict[str, Any], target: Tokens) -> None:
