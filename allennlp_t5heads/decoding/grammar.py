@@ -22,7 +22,7 @@ from allennlp_t5heads.tokenization.tokenizer import add_tokens_remedy
 
 _TEXT_BYTES = [bytes([byte]) for byte in range(0xF5)]  # No UTF-8 text holds a higher one.
 _MOST_LEXER_STATES = 50_000  # of 1 to 2 kB each, for one request
-_MOST_CLASSES = 200  # that are searched for a character which the tokenizer lacks
+_MOST_CLASSES = 500  # that are searched for a character which the tokenizer lacks
 
 
 class _Spellings:
@@ -53,8 +53,10 @@ class _Vocabulary:
         self.vanishing = [token for token in spaced if not self.first[token]]
         self.spaced = spaced
         self.as_bytes = _Spellings(later, self.end)
+        # A grammar that allows all of a slice is spared the walk over its tokens.
+        slices = [*library.LLTokenizer.general_slices(), "[a-zA-Z ]{1,10}", "[a-zA-Z ]{1,30}"]
         self.later_tokens, self.first_tokens = (
-            library.LLTokenizer(library.TokenizerWrapper(spellings))
+            library.LLTokenizer(library.TokenizerWrapper(spellings), slices=slices)
             for spellings in (self.as_bytes, _Spellings(self.first, self.end))
         )
         self._pieces = set(later)
@@ -138,16 +140,14 @@ class Grammar:
         def spelled(text: str) -> str:
             return text if self.name == "regex" else json.dumps(text, ensure_ascii=False)[1:-1]
 
-        needed, searches = set(self._source.characters), 0
+        parts = self._source.classes - {"."}
+        needed = self._source.characters.union(*(spelled(part) for part in parts if len(part) == 1))
         alphabet = "".join(each for each in vocabulary.alphabet if spelled(each) == each)
-        for part in sorted(self._source.classes - {"."}):
-            if len(part) == 1:
-                needed.update(spelled(part))
-            elif searches < _MOST_CLASSES:
-                with suppress(regex.error):  # Only llguidance knows it, and its mask decides.
-                    if not regex.search(part, alphabet):
-                        found, searches = regex.search(part, _every_character()), searches + 1
-                        needed.update(spelled(found[0]) if found else "")
+        for part in sorted(part for part in parts if len(part) > 1)[:_MOST_CLASSES]:
+            with suppress(regex.error):  # Only llguidance knows it, and its mask decides.
+                if not regex.search(part, alphabet):
+                    found = regex.search(part, _every_character())
+                    needed.update(spelled(found[0]) if found else "")
         return "".join(sorted(each for each in needed if not vocabulary.writes(each)))
 
 

@@ -13,7 +13,9 @@ from allennlp_t5heads.compat import import_llguidance
 from allennlp_t5heads.errors import InputError
 
 _LARGEST_NUMBER = 2**53  # llguidance holds numbers as doubles
-_LARGEST_FACTOR = 1000  # The time to compile `multipleOf` grows with it, unchecked.
+# llguidance has budgets for its work, but none that covers these.
+_MOST = {"properties": 1000, "required": 1000, "patternProperties": 32, "multipleOf": 32}
+_LARGEST_FACTOR = 1000
 _DEEPEST = 100
 # A model may space its JSON as it was taught to, but cannot go on writing spaces.
 _SPACING = {"whitespace_pattern": r" |\n {0,32}|\n\t{1,8}"}
@@ -74,7 +76,7 @@ def from_schema(text: str) -> Source:
     places = dict(_subschemas(schema, "#"))
     characters: Set[str] = set()
     classes: Set[str] = set()
-    factor = 1
+    _check_size(list(places.values()))
     for place, each in places.items():
         for key in list(each):
             is_remark = key in _REMARKS or (key.startswith("x-") and key != "x-guidance")
@@ -82,16 +84,6 @@ def from_schema(text: str) -> Source:
                 del each[key]
             else:
                 _check_keyword(each, key, place, places)
-        if type(each.get("multipleOf")) in (int, float):
-            number = Decimal(str(each["multipleOf"])).normalize()
-            whole = int(number.scaleb(-min(0, int(number.as_tuple().exponent)))) or 1
-            factor *= abs(whole) // math.gcd(factor, whole)
-            if factor > _LARGEST_FACTOR:
-                raise _refusal(
-                    place,
-                    f"without their decimal points, the schema's multipleOf values must all divide "
-                    f"one number up to {_LARGEST_FACTOR}",
-                )
         characters.update(_spelled_out(each))
         patterns = [each.get("pattern"), *_listed(each.get("patternProperties"))]
         classes.update(*(_classes(one) for one in patterns if isinstance(one, str)))
@@ -127,6 +119,25 @@ def _subschemas(schema: Any, place: str) -> Iterator[Tuple[str, Dict[str, Any]]]
                 for name, each in value.items():
                     step = name.replace("~", "~0").replace("/", "~1")
                     yield from _subschemas(each, f"{place}/{key}/{step}")
+
+
+def _check_size(schemas: List[Dict[str, Any]]) -> None:
+    for key, most in _MOST.items():
+        count = sum(len(_listed(each.get(key))) for each in schemas)
+        if count > most:
+            raise _refusal("#", f"there are {count} entries of {key} in all, and {most} may be")
+    factor = 1
+    for value in (each.get("multipleOf") for each in schemas):
+        if type(value) in (int, float):
+            _, digits, exponent = Decimal(str(value)).normalize().as_tuple()
+            whole = int(Decimal((0, digits, max(0, int(exponent))))) or 1
+            factor *= whole // math.gcd(factor, whole)
+    if factor > _LARGEST_FACTOR:
+        raise _refusal(
+            "#",
+            "without their decimal points, the values of multipleOf must all divide one number "
+            f"up to {_LARGEST_FACTOR}",
+        )
 
 
 def _check_keyword(schema: Dict[str, Any], key: str, place: str, places: Dict[str, Any]) -> None:

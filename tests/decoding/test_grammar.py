@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from allennlp_t5heads import T5HeadsPredictor
+from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.decoding import grammar, grammar_source, runners
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.errors import InputError
@@ -198,6 +199,7 @@ def test_a_grammar_combines_with_the_other_rules(writers, search):
         ({"json_schema": {"$ref": "#"}}, "no text conforms"),
         ({"json_schema": {"multipleOf": 9999991}}, "up to 1000"),
         ({"json_schema": {"allOf": [{"multipleOf": 97}, {"multipleOf": 0.89}]}}, "up to 1000"),
+        ({"json_schema": {"patternProperties": dict.fromkeys(map(str, range(33)), {})}}, "32 may"),
         ({"json_schema": {"enum": [2**63 + 1]}}, r"2\^53"),
         ({"json_schema": {"type": "text"}}, "json_schema cannot be followed"),
         ({"json_schema": False}, "Unsatisfiable"),
@@ -296,3 +298,8 @@ def test_without_the_library_the_options_are_refused(tiny_checkpoint, monkeypatc
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(InputError, match="not on the classic one"):
         T5HeadsPredictor.load(tiny_checkpoint).generate(TEXTS, regex="never compiled")
+
+
+def test_a_target_named_regex_is_no_option(tiny_checkpoint):
+    reader = T5HeadsReader(str(tiny_checkpoint), target_field="regex").for_prediction()
+    assert reader.to_pair({"source": "digits", "regex": r"\d+"}).grammar is None
