@@ -91,3 +91,13 @@ def test_train_refuses_what_it_cannot_use(tiny_checkpoint, tmp_path):
     with pytest.raises(InputError, match="epoch"):
         allennlp_t5heads.train(tiny_checkpoint, PAIRS, PAIRS, tmp_path / "run", epoch=1)
     assert not (tmp_path / "run").exists()
+
+
+def test_force_replaces_a_run_but_never_its_own_data(tiny_checkpoint, tmp_path):
+    (tmp_path / "train.jsonl").write_text('{"source": "old", "target": "alt"}\n')
+    with pytest.raises(InputError, match="train.jsonl"):
+        allennlp_t5heads.train(
+            tiny_checkpoint, tmp_path / "train.jsonl", PAIRS, tmp_path, force=True
+        )
+    allennlp_t5heads.train(tiny_checkpoint, PAIRS[:2], PAIRS[:2], tmp_path, force=True, **QUICK)
+    assert "Good morning." in (tmp_path / "train.jsonl").read_text()
