@@ -13,6 +13,7 @@ import torch
 
 from allennlp_t5heads.data.documents import Document
 from allennlp_t5heads.data.pairs import Prompt
+from allennlp_t5heads.data.records import ClassNumber
 from allennlp_t5heads.decoding.jobs import Job, Output, Request
 from allennlp_t5heads.decoding.notices import problems_of
 from allennlp_t5heads.decoding.options import SearchOptions
@@ -122,9 +123,14 @@ class Question:
         )
 
     def _stored(self, text: str) -> Any:
-        """A label that the row itself stores as a number comes back as one."""
+        """The label in the form of the row's own, or else of those that the model learnt from."""
         label = next((stored for stored, own in self._labels.items() if own == text), None)
-        if label is not None and isinstance(self.about.get("label"), (int, float)):
+        own = self.about.get("label")
+        if label is None or isinstance(own, str):
+            return label
+        if isinstance(own, ClassNumber) and set(self._labels) <= set(own.names):
+            return own.names.index(label)
+        if own is not None or self.about.get("numeric_labels"):
             with suppress(ValueError):
                 return json.loads(label)
         return label

@@ -75,7 +75,7 @@ class T5HeadsModel(Model):
         self.keep_sentinels = keep_sentinels
         names = ["bleu", "chrf"] if metrics is None else metrics
         self.scorer = Scorer(names, bleu_tokenizer, rouge_stemming)
-        if not saved_weights:  # A saved model may only predict, which needs no scores.
+        if self.serialization_dir and not saved_weights:  # Only a run is sure to need scores.
             self.scorer.check()
         objective = Objective(precision, label_smoothing, disagreement, scheduled_sampling)
         lora = None if saved_weights else lora

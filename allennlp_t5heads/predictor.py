@@ -3,6 +3,7 @@
 import json
 import weakref
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence
 
 from allennlp.common.checks import check_for_gpu
@@ -161,10 +162,12 @@ class T5HeadsPredictor(Predictor):
         return [answer.probabilities or {} for answer in self._answer(asked)]
 
     def score(
-        self, sources: Iterable[Input], targets: Iterable[str], batch_size: int = 32
+        self, sources: Iterable[Input], targets: Iterable[Any], batch_size: int = 32
     ) -> List[float]:
         """Each whole target's summed log-probability given its source, with the end token."""
-        pairs, targets = self._pairs("sources", sources), _listed("targets", targets)
+        pairs = self._pairs("sources", sources)
+        has_labels = all(self.reader.parts[pair.part].task.target_labels for pair in pairs)
+        targets = _listed("targets", targets, *[Real] * has_labels)
         if len(pairs) != len(targets):
             raise InputError(f"There are {len(pairs)} sources but {len(targets)} targets.")
         pairs = list(map(self.reader.with_target, pairs, targets))

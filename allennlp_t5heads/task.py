@@ -11,6 +11,7 @@ from allennlp_t5heads.errors import InputError
 Keys = Mapping[str, Any]
 
 READERS = ("dataset_reader", "validation_dataset_reader")
+BEAM_SIZE, MAX_STEPS = 4, 256  # of a search by default, here and in an export
 SPLITS = ("sentences", "none")
 _LIMITS = ("source_max_tokens", "target_max_tokens")
 _STOCK_READER_KEYS = ("source_prefix", *_LIMITS)
@@ -43,6 +44,7 @@ class Task:
     split: Optional[str] = None  # one of SPLITS; None: into sentences, where a source is translated
     no_answer: Optional[str] = "unanswerable"  # the target of a question that has no answer
     writes_sentinels: bool = False  # training sets it, if targets hold tokens like <extra_id_0>
+    numeric_labels: bool = False  # training sets it, if its data stores the labels as numbers
     # Each part holds only the keys in which it differs; `part` gives it whole.
     parts: Dict[str, Dict[str, Any]] = dataclasses.field(default_factory=dict)
 
@@ -231,7 +233,7 @@ def _checked(keys: Keys) -> Dict[str, Any]:
         elif key == "split":
             if value not in SPLITS:
                 raise InputError(f"`split` is {value!r}. Give 'sentences' or 'none'.")
-        elif key == "writes_sentinels":
+        elif key in ("writes_sentinels", "numeric_labels"):
             own[key] = bool(value)
         elif not isinstance(value, str):
             raise InputError(f"`{key}` is {value!r}, but must be a text.")

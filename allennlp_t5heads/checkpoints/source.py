@@ -37,15 +37,20 @@ from allennlp_t5heads.checkpoints.weight_names import (
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, leads_out
 from allennlp_t5heads.geometry import Geometry
-from allennlp_t5heads.task import Task
+from allennlp_t5heads.task import MAX_STEPS, Task
 from allennlp_t5heads.tokenization.files import TOKENIZER_FILES
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 logger = logging.getLogger(__name__)
 
 GENERATION_FILE = "generation_config.json"
-EXPORTED_MODEL_KEYS = ("beam_search", "keep_sentinels")
-MAX_NEW_TOKENS = 256  # as in our own search; transformers would stop at 20
+EXPORTED_MODEL_KEYS = (
+    "beam_search",
+    "keep_sentinels",
+    "metrics",
+    "bleu_tokenizer",
+    "rouge_stemming",
+)
 # What the stock `t5` layers do, whatever the config of their base checkpoint says.
 _STOCK_SETTINGS = {
     "scale_output": True,
@@ -154,7 +159,7 @@ class PublishedSource(Source):
         is_generation = {"eos_token_id", *transformers_format.SEARCH_DEFAULTS} & keys.keys()
         if not is_generation and not self.location.owns(self.location.folder / GENERATION_FILE):
             raise InputError(f"{self.name}: {GENERATION_FILE} links to some other file. Remove it.")
-        own_limit = (self.config["model"]["beam_search"] or {}).get("max_steps", MAX_NEW_TOKENS)
+        own_limit = (self.config["model"]["beam_search"] or {}).get("max_steps", MAX_STEPS)
         if self._is_export and keys.get("max_new_tokens") == own_limit:
             del keys["max_new_tokens"]  # It only tells transformers what our search does anyway.
         return keys

@@ -7,10 +7,10 @@ from typing import Any, Dict, Iterator, Optional
 from allennlp_t5heads.checkpoints.adapter import BASE_KEY, Adapter
 from allennlp_t5heads.checkpoints.bundle import FORMAT_VERSION, MANIFEST_NAME, write_json
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
-from allennlp_t5heads.checkpoints.source import EXPORTED_MODEL_KEYS, MAX_NEW_TOKENS
+from allennlp_t5heads.checkpoints.source import EXPORTED_MODEL_KEYS
 from allennlp_t5heads.checkpoints.transformers_format import SEARCH_DEFAULTS
 from allennlp_t5heads.files import PathLike
-from allennlp_t5heads.task import Task
+from allennlp_t5heads.task import BEAM_SIZE, MAX_STEPS, Task
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _SEARCH_KEYS = {
     **{key: key for key in ("length_penalty", "repetition_penalty", "no_repeat_ngram_size")},
     **{key: key for key in _SAMPLING_KEYS},
 }
-_OUR_DEFAULTS = {"num_beams": 4, "max_new_tokens": MAX_NEW_TOKENS}
+_OUR_DEFAULTS = {"num_beams": BEAM_SIZE, "max_new_tokens": MAX_STEPS}
 
 _CARD = """\
 ---
@@ -61,8 +61,9 @@ _WRITING = """
 
 def generate(text, **limit):
     inputs = tokenizer(text, return_tensors="pt", **limit)
-    output = model.generate(**inputs{options})
-    return tokenizer.decode(output[0], skip_special_tokens=True)"""
+    output = model.generate(**inputs{options})[0, 1:]
+    output = output[output != tokenizer.eos_token_id]
+    return tokenizer.decode(output, skip_special_tokens={hides_gaps}).strip()"""
 
 
 def generation_config(checkpoint: Checkpoint) -> Dict[str, Any]:
@@ -72,7 +73,7 @@ def generation_config(checkpoint: Checkpoint) -> Dict[str, Any]:
     # With this key, transformers would take its settings from config.json instead.
     keys.pop("_from_model_config", None)
     if "max_length" not in keys:
-        keys.setdefault("max_new_tokens", MAX_NEW_TOKENS)
+        keys.setdefault("max_new_tokens", MAX_STEPS)  # transformers would stop at 20
     return {**keys, "decoder_start_token_id": ids["decoder_start_token_id"]}
 
 
@@ -126,8 +127,11 @@ def _example(checkpoint: Checkpoint, path: Path, adapter: Optional[Adapter]) -> 
     if any(part.target_labels for part in parts.values()):
         yield _CHOOSING
     if not all(part.target_labels for part in parts.values()):
+        keeps = checkpoint.config.get("model", {}).get("keep_sentinels")
+        keeps = keeps or any(part.writes_sentinels for part in parts.values())
         yield _WRITING.format(
-            options="".join(f", {k}={v!r}" for k, v in _options(checkpoint).items())
+            options="".join(f", {k}={v!r}" for k, v in _options(checkpoint).items()),
+            hides_gaps=False if keeps else '"<extra_id_" not in text',
         )
     yield ""
     for name, part in parts.items():

@@ -63,9 +63,9 @@ def answers(
             yield from predictor.model.answer(asked, progress.update, seeds)
 
 
-def as_cell(answer: Answer) -> str:
+def as_cell(answer: Answer) -> Any:
     """A label is written as the data stores it, so that the two columns compare."""
-    return answer.outputs[0].text if answer.label is None else str(answer.label)
+    return answer.outputs[0].text if answer.label is None else answer.label
 
 
 def write_answered(

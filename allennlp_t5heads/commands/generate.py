@@ -131,11 +131,12 @@ def _check_files(args: argparse.Namespace) -> None:
 
 def _for_this_table(reader: T5HeadsReader, args: argparse.Namespace) -> T5HeadsReader:
     """Of how the training files were laid out, only a column's name says anything of this one."""
-    unknown = ["target_field", "source_suffix", "target_suffix", "quoting", "sheet"]
-    is_numbered = isinstance(
-        reader.parts[args.part or reader.parts.default].format.source_field, int
-    )
-    keys = dict.fromkeys(unknown + ["source_field"] * is_numbered)
+    own = reader.parts[args.part or reader.parts.default]
+    keys = dict.fromkeys(["source_suffix", "target_suffix", "quoting", "sheet"])
+    if not (own.fields or isinstance(own.format.source_field, str)):
+        keys["target_field"] = None  # or the column beside it would pass for the source
+    if isinstance(own.format.source_field, int):
+        keys["source_field"] = None
     return answering.table_reader(reader, args, encoding=args.encoding, strict=True, **keys)
 
 

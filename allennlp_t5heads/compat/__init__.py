@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from importlib import import_module
+from importlib.metadata import version
 from types import ModuleType
 
 from allennlp_t5heads.errors import InputError
@@ -36,6 +37,14 @@ def import_llguidance() -> ModuleType:
             "one. Predict there, or leave the option out."
         ) from error
     return llguidance
+
+
+def unescaped_cell(text: str) -> str:
+    """Early calamines leave a workbook's _xHHHH_ in the text."""
+    from openpyxl.utils.escape import unescape
+
+    is_early = version("python-calamine").startswith(("0.4.", "0.5."))
+    return unescape(text) if is_early else text
 
 
 def shapes_text() -> bool:

@@ -25,16 +25,23 @@ class SideEncoder:
 
     A text comes in segments. Those at odd places are a template's values, and a text that is too
     long loses the end of the longest one. A text without values loses its own end. Without
-    `max_tokens` nothing is cut, and a text past `TOKEN_LIMIT` is refused.
+    `max_tokens` nothing is cut, and a text past `TOKEN_LIMIT` is refused. Unless it `cuts`,
+    `max_tokens` can only raise that limit.
     """
 
     def __init__(
-        self, side: str, tokenizer: TextTokenizer, max_tokens: Optional[int], model_name: str
+        self,
+        side: str,
+        tokenizer: TextTokenizer,
+        max_tokens: Optional[int],
+        model_name: str,
+        cuts: bool = True,
     ) -> None:
         self.side = side
         self.limit_key = f"{side}_max_tokens"
         self.tokenizer = tokenizer
-        self.max_tokens = max_tokens
+        self.max_tokens = max_tokens if cuts else None
+        self._longest = self.max_tokens or max(max_tokens or 0, TOKEN_LIMIT)
         self.model_name = model_name
         self._warnings: "Counter[str]" = Counter()
 
@@ -88,20 +95,20 @@ class SideEncoder:
     def _enough_of(self, text: str) -> str:
         """A start that is well over the limit, since tokenizing takes 30 times a text's memory."""
         self.check_text(text)
-        enough = 2 * (self.max_tokens or TOKEN_LIMIT)
+        enough = 2 * self._longest
         size = 16 * enough
         while size < len(text) and len(self.tokenizer.encode([text[:size]])[0]) < enough:
             size *= 2
         return text[:size]
 
     def _fit(self, segments: Sequence[str], ids: List[int]) -> Encoded:
-        if len(ids) <= (self.max_tokens or TOKEN_LIMIT):
+        if len(ids) <= self._longest:
             return Encoded(ids, False)
         if self.max_tokens is None:
             raise InputError(
                 f"The {self.side} {excerpt(''.join(segments), 40)} is over the limit of "
-                f"{TOKEN_LIMIT:,} tokens. Split it, or set `{self.limit_key}` to the length at "
-                "which to cut it, which may be higher."
+                f"{self._longest:,} tokens. Split it, or set `{self.limit_key}`, which may be "
+                "higher."
             )
         # A value's tokens lie between the ends of the texts up to it and through it.
         starts = ["".join(segments[:count]) for count in range(1, len(segments))]

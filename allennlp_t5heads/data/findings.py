@@ -29,3 +29,4 @@ class Findings:
         self.groups: List[List[str]] = []  # each data file, or each source file with its targets
         self.layout = ""  # how the first file was understood
         self.skipped: DefaultDict[str, Lines] = defaultdict(Lines)  # by reason
+        self.joined = Lines()  # to an earlier row of the same source

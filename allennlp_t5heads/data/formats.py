@@ -18,6 +18,7 @@ from allennlp_t5heads.data.records import (
     FieldName,
     as_plain_json,
     missing_field,
+    number_at,
     read_records,
     targets_at,
     texts_at,
@@ -37,6 +38,7 @@ class Entry(NamedTuple):
     is_whole: bool = False  # `values` is one undivided text, in place of the fields
     used: Sequence[str] = ()  # the keys of `record` that `values` came from
     part: Optional[str] = None  # for a `Route` to set
+    number: Any = None  # the first target, if the file stores it as a number
 
     @property
     def is_blank(self) -> bool:
@@ -133,7 +135,8 @@ class FileFormat:
         used = [str(name) if str(name) in record else str(name).split(".")[0] for name in names]
         used = list(map(record.spelling, used)) if isinstance(record, Cells) else used
         targets = self._targets_in(record, place, needs_targets)
-        return Entry(values, targets, record, path, line, is_whole, used)
+        number = number_at(record, self._targets[0])
+        return Entry(values, targets, record, path, line, is_whole, used, number=number)
 
     def open_table(
         self,
@@ -203,17 +206,17 @@ class FileFormat:
             raise missing_field(record, "target_field", names[0], place)
         return self._spelt([target for targets in found for target in targets or []])
 
+    def spelling(self, target: Any) -> str:
+        """A target as text. One gap in a column makes pandas store its labels as 1.0."""
+        text = str(target)
+        if isinstance(target, ClassNumber):  # Its name may be another class's number.
+            is_named = text not in self.labels or set(self.labels) <= set(target.names)
+            return target.name if is_named else text
+        same = (label for label in self.labels if _same_number(label, text))
+        return text if text in self.labels else next(same, text)
+
     def _spelt(self, targets: Sequence[Any]) -> List[str]:
-        """Targets as text. One gap in a column makes pandas store its labels as 1.0."""
-        texts = []
-        for target in targets:
-            text = str(target)
-            if isinstance(target, ClassNumber):
-                text = text if text in self.labels else target.name
-            elif self.labels and text not in self.labels:
-                text = next((label for label in self.labels if _same_number(label, text)), text)
-            texts += [text] if text.strip() else []
-        return texts
+        return [text for text in map(self.spelling, targets) if text.strip()]
 
     def _entries(
         self,
@@ -279,8 +282,10 @@ class FileFormat:
             )
         header = columns.header
         used = [header.cell(index) for index in columns.sources] if header else []
-        record = _cells(header, row)
-        return Entry(values, targets, record, str(table.path), row.line, columns.is_whole, used)
+        place, number = (str(table.path), row.line), next(map(row.number, columns.targets), None)
+        return Entry(
+            values, targets, _cells(header, row), *place, columns.is_whole, used, None, number
+        )
 
     def _lines(self, files: List[str]) -> Iterator[Entry]:
         """Line n of each file: a source, and its targets."""
@@ -297,8 +302,8 @@ class FileFormat:
 
 
 def _cells(header: Optional[Row], row: Row) -> Cells:
-    names = header.cells if header else ()
-    return Cells((name, row.cell(index)) for index, name in enumerate(names) if name)
+    numbers = ((name, i, row.number(i)) for i, name in enumerate(header.cells if header else ()))
+    return Cells((name, row.cell(i) if own is None else own) for name, i, own in numbers if name)
 
 
 def _layout(table: Table, columns: Columns, first: Entry) -> str:

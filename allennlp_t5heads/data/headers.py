@@ -4,6 +4,7 @@ What a table shows plainly is used. A table that could be read in two ways is an
 """
 
 import re
+from collections import Counter
 from statistics import median
 from typing import List, NamedTuple, Optional, Sequence
 
@@ -129,6 +130,9 @@ def _named(
                 f"{table.path}, line {header.line}: several columns are named {name!r}. "
                 "Rename all but one."
             )
+    others = [index for index in range(header.width) if [index] not in found]
+    if not found[-1] and list(targets) == ["target"] and header.width == 2:
+        found[-1] = [index for index in others if role_of(header.cell(index)) == "target"]
     # Target columns of one name are several references.
     indices = [index for same in found for index in same]
     return Columns(indices[: len(sources)], indices[len(sources) :], header.width, header)
@@ -195,9 +199,19 @@ def _may_be_a_header(cells: List[str], below: List[List[str]], strict: bool) -> 
         return True
     if has_label:
         return False
+    if any(map(_stands_out, cells, below)):
+        return True
     if _words(cells) == 1 and max(map(_words, below)) >= 3:
         return True
     return any(len(column) > 1 and all(map(_SENTENCE_END.search, column)) for column in below)
+
+
+def _stands_out(cell: str, column: List[str]) -> bool:
+    """As a name does above numbers, above labels that all come again, or above lower case."""
+    counts = Counter(column)
+    are_labels = len(counts) > 1 and min(counts.values()) > 2 and cell not in counts
+    kinds = (_NUMBER.fullmatch, str.islower) if len(column) > 4 else ()
+    return are_labels or any(all(map(kind, column)) and not kind(cell) for kind in kinds)
 
 
 def _may_be_ids_or_labels(firsts: List[str], seconds: List[str]) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence
 
+from allennlp_t5heads.data.findings import Lines
 from allennlp_t5heads.data.formats import Entry
 from allennlp_t5heads.data.lines import chunks, excerpt
 from allennlp_t5heads.data.records import texts_at
@@ -21,8 +22,8 @@ class Pair(NamedTuple):
     segments: Sequence[str] = ()  # of the source, if a template made it: see `Template.fill`
     tokens: Sequence[int] = ()  # of raw text, which has these in place of a source
     filler: bool = False  # a copy that only evens out the shards of a distributed run
-    # What training has no use for:
     label: Any = None  # the first target as the data stores it, if the task has labels
+    # What training has no use for:
     choices: Optional[List[str]] = None
     target_prefix: Optional[str] = None
     carried: Optional[Dict[str, Any]] = None  # the record's other keys
@@ -92,8 +93,11 @@ def _grammar(given: Dict[str, Any], place: str) -> Optional[Dict[str, str]]:
     return {key: getattr(options, key) for key in given}
 
 
-def grouped(pairs: Iterable[Pair]) -> Iterator[Pair]:
-    """Rows with one source and different targets as one pair. Mere copies stay as they are."""
+def grouped(pairs: Iterable[Pair], joined: Lines) -> Iterator[Pair]:
+    """Rows with one source and different targets as one pair. Mere copies stay as they are.
+
+    The rows that are `joined` to an earlier one are noted there.
+    """
     pairs = list(pairs)
     groups: Dict[tuple, List[Pair]] = {}
     keys = [
@@ -109,6 +113,8 @@ def grouped(pairs: Iterable[Pair]) -> Iterator[Pair]:
         elif pair is groups[key][0]:
             references = dict.fromkeys(text for row in groups[key] for text in row.references)
             yield pair._replace(references=list(references))
+        else:
+            joined.add(pair.path, pair.line)
 
 
 def in_chunks(pairs: Iterable[Pair]) -> Iterator[List[Pair]]:

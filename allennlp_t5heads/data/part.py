@@ -1,7 +1,6 @@
 """One part of the data, with its own task and file layout: from entries to pairs, and on to ids."""
 
 import random
-import re
 import zlib
 from functools import partial
 from typing import Any, Dict, List, Mapping, Optional, Sequence
@@ -26,7 +25,6 @@ TRAINING, SCORING, PREDICTION = "training", "scoring", "prediction"
 _PRETRAINING_TOKENS = 512  # on each side of a corrupted window, where the task sets no limit
 # A longer sentence is cut into pieces, so that its translation fits the usual `max_steps`.
 _SENTENCE_TOKENS, _SENTENCE_BYTES = 160, 640
-_JSON_SCALAR = re.compile(r"-?[\d.]+|true|false")
 
 
 class Part:
@@ -42,7 +40,9 @@ class Part:
         self.task, self.template, self.role, self.tokenizer = task, task.template, role, tokenizer
         self.sources = SideEncoder("source", tokenizer, task.source_max_tokens, model_name)
         self.targets = SideEncoder("target", tokenizer, task.target_max_tokens, model_name)
-        self.whole_targets = SideEncoder("target", tokenizer, None, model_name)
+        self.whole_targets = SideEncoder(
+            "target", tokenizer, task.target_max_tokens, model_name, cuts=False
+        )
         self._openings = SideEncoder(
             "source", tokenizer, task.source_max_tokens or TOKEN_LIMIT, model_name
         )
@@ -101,16 +101,12 @@ class Part:
             if self.role != PREDICTION or self.frame(pair) is None:
                 self.sources.check(self.segments(pair), entry.place)
             self.targets.check(references[:needs_targets], entry.place)
+        if labels and references:
+            label = entry.targets[0].strip() if entry.number is None else entry.number
+            pair = pair._replace(label=label)
         if self.role == TRAINING and needs_targets:
             return pair
-        pair = with_options(pair, entry, needs_targets, self.format.target_fields)
-        if not (labels and references):
-            return pair
-        value = (pair.carried or {}).get(str((self.format.target_fields or ["target"])[0]))
-        label = entry.targets[0].strip()
-        # Parquet stores a class as a number also where the labels are the classes' names.
-        is_number = isinstance(value, (int, float)) and _JSON_SCALAR.fullmatch(label)
-        return pair._replace(label=value if is_number else label)
+        return with_options(pair, entry, needs_targets, self.format.target_fields)
 
     def target_text(self, stored: str) -> str:
         """What the model writes for a target."""
@@ -180,6 +176,7 @@ class Part:
             "line": pair.line,
             "labels": self.task.target_labels,
             "label": pair.label,
+            "numeric_labels": self.task.numeric_labels,
             "no_answer": self.task.no_answer,
             "choices": pair.choices,
             "target_prefix": pair.target_prefix,

@@ -15,6 +15,7 @@ from allennlp_t5heads.checkpoints.bundle import write_base_task
 from allennlp_t5heads.data import mixing
 from allennlp_t5heads.data.corruption import windows
 from allennlp_t5heads.data.documents import split
+from allennlp_t5heads.data.findings import Findings
 from allennlp_t5heads.data.formats import Entry
 from allennlp_t5heads.data.lines import DEFAULT_ENCODING
 from allennlp_t5heads.data.pairs import Pair, Prompt, grouped, in_chunks
@@ -58,6 +59,7 @@ class T5HeadsReader(DatasetReader):
         no_answer: Any = _INHERITED,
         sheet: Optional[str] = None,
         writes_sentinels: Any = _INHERITED,
+        numeric_labels: Any = _INHERITED,
         split: Any = _INHERITED,
         fallback_limits: Any = None,
     ) -> None:
@@ -81,6 +83,7 @@ class T5HeadsReader(DatasetReader):
             split=split,
             no_answer=no_answer,
             writes_sentinels=writes_sentinels,
+            numeric_labels=numeric_labels,
             parts=parts,
             source_field=source_field,
             target_field=target_field,
@@ -101,6 +104,7 @@ class T5HeadsReader(DatasetReader):
         self._summaries: Dict[Tuple, Summary] = {}
         self._met_parts: Set[Optional[str]] = set()
         self._met_sentinels = False  # in a target whose source has no gap for them to name
+        self._met_numbers: Dict[Optional[str], bool] = {}  # whether a part's labels are numbers
         # For each part, how many sources that it would translate have several sentences, or not.
         self._met_units: "Counter[Tuple[Optional[str], bool]]" = Counter()
         make = partial(Part, role=role, tokenizer=self.tokenizer, model_name=self._model_name)
@@ -139,12 +143,19 @@ class T5HeadsReader(DatasetReader):
         """The keys of the task that only its data can tell. The run's folder keeps them."""
         self.summarize(training_data)
         keys: Dict[str, Any] = {"writes_sentinels": True} if self._met_sentinels else {}
+
+        def keys_of(name: Optional[str]) -> Dict[str, Any]:
+            is_part = name and self.task.parts
+            return keys.setdefault("parts", {}).setdefault(name, {}) if is_part else keys
+
+        for name, are_numbers in self._met_numbers.items():
+            if self.parts[name].task.numeric_labels or any(self._met_numbers.values()):
+                keys_of(name)["numeric_labels"] = are_numbers
         for name in dict.fromkeys(name for name, _ in self._met_units):
             # In corpora of sentences, up to a tenth of the rows have two.
             if 3 * self._met_units[name, True] > self._met_units[name, False]:
                 logger.info("Many sources have several sentences, so the model will split none.")
-                own = keys.setdefault("parts", {}).setdefault(name, {}) if name else keys
-                own["split"] = "none"
+                keys_of(name)["split"] = "none"
         if keys and self.serialization_dir and self._place()[0] == 0:
             write_base_task(Path(self.serialization_dir), self._inherited.updated(keys))
         return keys
@@ -185,7 +196,8 @@ class T5HeadsReader(DatasetReader):
 
     def with_target(self, pair: Pair, target: Union[str, Sequence[str], None]) -> Pair:
         """With a target or a list of references, given as the data would store them."""
-        texts = map(self.parts[pair.part].target_text, as_list(target))
+        part = self.parts[pair.part]
+        texts = map(part.target_text, map(part.format.spelling, as_list(target)))
         return pair._replace(references=list(texts))
 
     def prompts(self, sources: Sequence[Input], splits: bool = False) -> List[Prompt]:
@@ -257,6 +269,8 @@ class T5HeadsReader(DatasetReader):
                     summary.sides[index].add(text, side, pair)
                     self._longest[index] = max(self._longest[index], len(side.ids))
                 self._met_sentinels |= [part.has_sentinels(side) for side in sides] == [False, True]
+                if pair.label is not None:
+                    self._met_numbers[pair.part] = not isinstance(pair.label, str)
             self._count_units(chunk)
         if part.corruption is not None:
             window = part.corruption.window
@@ -291,7 +305,7 @@ class T5HeadsReader(DatasetReader):
     ) -> Iterator[Pair]:
         """The pairs of the part `name`, but for rows that name another."""
         part = self.parts[name or self.parts.default]
-        needs_targets, findings = part.needs_targets, summary.findings if summary else None
+        needs_targets, findings = part.needs_targets, summary.findings if summary else Findings()
         may_name_parts = self.task.parts and part.corruption is None
         route = partial(self.parts.entry, needs_targets=needs_targets) if may_name_parts else None
         how = part.fields, findings, needs_targets, self._role == PREDICTION, route
@@ -307,7 +321,7 @@ class T5HeadsReader(DatasetReader):
             cut = windows(pairs, self.tokenizer, part.corruption.window, on_line)
             pairs = (window._replace(part=name or self.parts.default) for window in cut)
         elif part.groups:
-            pairs = grouped(pairs)
+            pairs = grouped(pairs, findings.joined)
         return islice(pairs, part.max_instances)
 
     def _combine(self, readers: Sequence[mixing.PartReader], sizes: List[int]) -> Iterator[Pair]:

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from decimal import Decimal
 from itertools import islice
-from typing import IO, Any, Dict, Iterator, List, Optional, Tuple, Union
+from typing import IO, Any, Dict, Iterator, List, Optional, Sequence, Tuple, Union
 
 import ijson
 
@@ -46,7 +46,11 @@ class _Number(float):
 class ClassNumber(int):
     """The number that stands for a class in a Parquet file."""
 
-    name = ""
+    names: Sequence[str] = ()  # of all its column's classes
+
+    @property
+    def name(self) -> str:
+        return [*self.names, ""][self]  # The hub's test sets have -1 for no class.
 
 
 class Cells(dict):
@@ -124,6 +128,12 @@ def targets_at(
     targets = [i if isinstance(i, ClassNumber) else _as_text(i, name, place) for i in items]
     is_answers = _is_answers(value, name) and isinstance(value, (dict, list))
     return [no_answer] if no_answer and is_answers and not any(map(str, targets)) else targets
+
+
+def number_at(record: Any, field: FieldName) -> Any:
+    """The field's first value if it is stored as a number or a truth value, and else None."""
+    first, *_ = *_items(_value_at(record, str(field)), ""), None
+    return first if isinstance(first, (int, float)) else None
 
 
 def as_json(value: Any) -> str:
@@ -356,7 +366,7 @@ def _class_number(value: Any, names: List[str]) -> Any:
     if not isinstance(value, (int, float)) or value not in range(-1, len(names)):
         return value
     number = ClassNumber(value)
-    number.name = [*names, ""][number]  # the hub's test sets have -1 for no class
+    number.names = names
     return number
 
 

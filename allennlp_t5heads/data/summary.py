@@ -37,6 +37,12 @@ class Summary:
 
         for reason, lines in findings.skipped.items():
             note(lines, f"Skipped {lines.count:,} with {reason}")
+        note(
+            findings.joined,
+            f"{findings.joined.count:,} row(s) repeat a source that has several targets, and are "
+            "scored with its first row as one example",
+            "`group_by_source: false` scores each row by itself.",
+        )
         for side in self.sides:
             encoder = side.encoder
             note(

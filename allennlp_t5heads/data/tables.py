@@ -51,6 +51,11 @@ class Row(NamedTuple):
         """Editors strip trailing tabs, so a row may be short."""
         return self.cells[index] if index < len(self.cells) else ""
 
+    def number(self, index: int) -> Any:
+        """The cell's value if a sheet stores it as a number or a truth value, and else None."""
+        value = self.stored[index] if self.cell(index) and isinstance(self.stored, list) else None
+        return value if isinstance(value, (int, float)) else None
+
     def columns(self, name: str) -> List[int]:
         """The columns that have this name, if the row is a header."""
         wanted = name.strip().casefold()

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Set, Tuple
 from xml.dom import minidom
 
+from allennlp_t5heads.compat import unescaped_cell
 from allennlp_t5heads.data.lines import extension
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
@@ -51,9 +52,9 @@ def sheet_rows(path: PathLike, sheet: str) -> Iterator[List[Any]]:
 
 
 def _as_typed(value: Any) -> Any:
-    """A workbook stores every number as a float. Old calamines leave Excel's CR escaped."""
+    """A workbook stores every number as a float."""
     if isinstance(value, str):
-        return value.replace("_x000D_", "\r")
+        return unescaped_cell(value) if "_x" in value else value
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -12,6 +12,7 @@ from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Se
 from allennlp.nn.beam_search import BeamSearch, Constraint, FinalSequenceScorer, Sampler
 
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.task import BEAM_SIZE, MAX_STEPS
 
 SAMPLING = ("temperature", "top_k", "top_p")
 ALLENNLPS = ("beam_size", "max_steps", "min_steps")  # the options that its `BeamSearch` holds too
@@ -63,8 +64,8 @@ def _option(default: Any, kind: Kind, meaning: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class SearchOptions:
-    beam_size: int = _option(4, _WIDTH, "hypotheses kept at each step; 1 is greedy search")
-    max_steps: int = _option(256, _POSITIVE, "the most tokens in an output")
+    beam_size: int = _option(BEAM_SIZE, _WIDTH, "hypotheses kept at each step; 1 is greedy search")
+    max_steps: int = _option(MAX_STEPS, _POSITIVE, "the most tokens in an output")
     batch_size: int = _option(32, _POSITIVE, "texts at a time")
     n_best: int = _option(1, _WIDTH, "outputs for each text: a beam's best, or samples")
     temperature: Optional[float] = _option(None, _FACTOR, "sample, with logits divided by this")

@@ -59,6 +59,8 @@ class RunTrainer(GradientDescentTrainer):
             trainer = _stock_build(cls, model, **keys)
         except ValueError as error:  # how optimisers and schedulers refuse a setting
             raise InputError(f"A setting in `trainer` is wrong: {error}") from error
+        if hasattr(model, "scorer") and keys.get("validation_data_loader") is not None:
+            model.scorer.check_targets(keys["validation_data_loader"])
         if wrapper and wrapper is not keys["ddp_accelerator"]:
             _, trainer._ddp_wrapped_model = wrapper.wrap_model(model)
         return trainer

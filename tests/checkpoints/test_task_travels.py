@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from allennlp_t5heads import T5HeadsPredictor
 from allennlp_t5heads.checkpoints import read_checkpoint, read_task, write_folder
@@ -28,6 +29,7 @@ TASK = Task(
     split="none",
     parts={"de": {}, "match": MATCH},
 )
+RETRAINED = TASK.updated({"parts": {"match": {"numeric_labels": True}}})
 
 
 @pytest.fixture(autouse=True)
@@ -81,13 +83,13 @@ def test_format_2_opens_with_its_task(answers, model):
 
 def test_format_1_opens_with_its_task():
     task = read_task(FIXTURES / "format_1" / "model.tar.gz")
-    assert task == Task(source_prefix="de: ", source_max_tokens=512, target_max_tokens=512)
+    assert task == Task("de: ", source_max_tokens=512, target_max_tokens=512, split="none")
 
 
 def test_a_run_of_format_2_recovers_with_its_task(run, answers):
     run("train", "run/config.json", "-s", "run", "--recover", "-o", '{"trainer.num_epochs": 2}')
     assert json.loads(Path("run/metrics.json").read_text())["epoch"] == 1
-    assert read_task("run") == read_task("run/model.tar.gz") == TASK
+    assert read_task("run") == read_task("run/model.tar.gz") == RETRAINED
     assert answers("run/model.tar.gz") == EXPECTED["predictions"]
 
 
@@ -119,7 +121,7 @@ def test_a_new_run_keeps_the_task(run, answers, base):
     run("t5heads", "export", ARCHIVE, "exported")
     train_from(run, base)
     shutil.rmtree("exported")
-    assert read_task("new") == read_task("new/model.tar.gz") == TASK
+    assert read_task("new") == read_task("new/model.tar.gz") == RETRAINED
     assert json.loads(Path("new/metrics.json").read_text())["training_loss"] < 0.1
     assert answers("new/model.tar.gz") == EXPECTED["predictions"]
 
@@ -175,12 +177,29 @@ def test_the_card_follows_our_defaults_and_keeps_texts_as_texts(tiny_checkpoint,
     )
 
 
+@pytest.mark.parametrize(
+    "source, writes_them, shown", [("a <extra_id_0>", False, 2), ("a", True, 2), ("a", False, 0)]
+)
+def test_the_card_shows_gap_tokens_where_we_do(
+    tiny_checkpoint, monkeypatch, source, writes_them, shown
+):
+    checkpoint = read_checkpoint(tiny_checkpoint).replace(task=Task(writes_sentinels=writes_them))
+    write_folder(checkpoint, "exported")
+    (ids,) = checkpoint.tokenizer.encode(["<extra_id_0> the <extra_id_1>"])
+    written = torch.tensor([[0, *ids]])
+    monkeypatch.setattr(
+        "transformers.T5ForConditionalGeneration.generate", lambda *_, **__: written
+    )
+    (text,) = answers_of_the_card("exported", [{"source": source}])
+    assert text.count("<") == text.count("<extra_id_") == shown and "the" in text
+
+
 def test_an_adapter_keeps_the_task_and_has_a_card(run, answers):
     pytest.importorskip("peft")
     run("t5heads", "export", ARCHIVE, "exported")
     train_from(run, "exported", lora={"rank": 2})
     run("t5heads", "export", "new", "adapter", "--adapter")
     assert answers_of_the_card("adapter", EXPECTED["records"]) == EXPECTED["predictions"]
-    assert read_task("adapter") == TASK and answers("adapter") == EXPECTED["predictions"]
+    assert read_task("adapter") == RETRAINED and answers("adapter") == EXPECTED["predictions"]
     Path("adapter/t5heads.json").unlink()  # as if peft had trained it on our export
     assert read_task("adapter") == TASK

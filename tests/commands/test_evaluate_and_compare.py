@@ -80,6 +80,7 @@ def test_evaluate_prints_its_scores_and_writes_a_line_for_each_example(
     assert column["log_prob"] == pytest.approx(predictor.score(SOURCES, TARGETS), abs=1e-3)
     surprisal = -sum(column["log_prob"]) / sum(column["tokens"])
     assert scores["perplexity"] == pytest.approx(math.exp(surprisal))
+    assert scores["loss"] == pytest.approx(surprisal)
 
 
 def test_a_whole_test_set_is_scored_with_its_labels_and_parts(evaluated, two_tasks):
@@ -183,6 +184,22 @@ def test_an_export_reads_the_fields_that_its_archive_does(run_allennlp, two_task
     found = json.loads(run_allennlp("t5heads", "compare", archive, "exported", *flags).stdout)
     assert len(found) == 6
     assert all(score["first"] == pytest.approx(score["second"]) for score in found.values())
+    result = run_allennlp("evaluate", "exported", json.dumps({"de": data["de"]}))
+    assert "accuracy" in result.stdout and "bleu" not in result.stdout
+
+
+def test_a_target_that_is_no_number_is_found_before_the_model_runs(
+    run_allennlp, tiny_config, tiny_archive, tmp_path, monkeypatch
+):
+    Path("a.tsv").write_text("source\ttarget\nOne\t1\nTwo\ttwo\n")
+    monkeypatch.setattr("allennlp_t5heads.model.T5HeadsModel._read_tokens", None)
+    keys = json.dumps({"model.metrics": ["pearson"], "validation_data_path": "a.tsv"})
+    for command in (
+        ["train", tiny_config(tmp_path), "-s", "run"],
+        ["evaluate", tiny_archive, "a.tsv"],
+        ["t5heads", "compare", tiny_archive, tiny_archive, "a.tsv"],
+    ):
+        assert "a.tsv, line 3: `pearson`" in run_allennlp(*command, "-o", keys).stderr
 
 
 def test_models_with_other_limits_are_compared_on_whole_targets(

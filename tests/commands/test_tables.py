@@ -102,6 +102,44 @@ def test_an_archives_template_parts_and_labels_need_no_flag(
     assert load(tmp_path / "out.tsv") == [[*r, t] for r, t in zip(rows, ["prediction", *labels])]
 
 
+def test_labels_come_back_as_the_data_stores_them(run_allennlp, tiny_config, tmp_path):
+    def stored(model, name, rows):
+        output = tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl"
+        run_allennlp("t5heads", "generate", model, save(tmp_path / name, rows), "--output", output)
+        return {type(json.loads(line)["prediction"]) for line in output.read_text().splitlines()}
+
+    def trained(data, name, **model):
+        keys = {"train_data_path": str(data), "validation_data_path": str(data)}
+        reader = {"source_field": "text", "target_field": "y", "target_labels": {0: "a", 1: "b"}}
+        keys.update({f"dataset_reader.{key}": value for key, value in reader.items()})
+        config = tiny_config(tmp_path, **model)
+        run_allennlp("train", config, "-s", tmp_path / name, "-o", json.dumps(keys))
+        return tmp_path / name
+
+    rows, unlabelled = [["text", "y"], [FIRST, 0], [SECOND, 1]], [["text"], [FIRST]]
+    numbers = trained(save(tmp_path / "a.xlsx", rows), "numbers")
+    assert stored(numbers, "b.jsonl", unlabelled) == {int}
+    assert stored(numbers, "b.csv", rows) == {str}
+    texts = trained(tmp_path / "b.csv", "texts", model_name=numbers)
+    assert stored(texts, "c.jsonl", unlabelled) == {str}
+    assert stored(texts, "c.xlsx", rows) == stored(texts, "c.parquet", rows) == {int}
+    assert len(set(T5HeadsPredictor.load(texts).score([FIRST] * 4, [1, "1", "1.0", "b"], 1))) == 1
+
+
+def test_a_named_class_comes_back_as_its_number(run_allennlp, tiny_checkpoint, tmp_path):
+    names, path = ["2", "1", "zero"], tmp_path / "a.parquet"
+    about = {"info": {"features": {"target": {"_type": "ClassLabel", "names": names}}}}
+    columns = {"source": [FIRST, SECOND], "target": [0, 2]}
+    table = pyarrow.table(columns, metadata={"huggingface": json.dumps(about)})
+    pyarrow.parquet.write_table(table, path)
+    keys = json.dumps({"dataset_reader.target_labels": names})
+    output = tmp_path / "a.jsonl"
+    run_allennlp("evaluate", tiny_checkpoint, path, "-o", keys, "--examples-output-file", output)
+    rows = list(map(json.loads, output.read_text().splitlines()))
+    assert [(row["label"], *row["references"]) for row in rows] == [(0, "2"), (2, "zero")]
+    assert all(names[row["predicted_label"]] == row["prediction"] for row in rows)
+
+
 def test_lines_become_a_table_and_a_table_is_printed(
     run_allennlp, tiny_archive, expected, tmp_path
 ):

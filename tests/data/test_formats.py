@@ -142,6 +142,9 @@ UNCLEAR_TABLES = {
     "odd_names.tsv": "Englisch\tDeutsch\n" + LONG,
     "long_names.tsv": "Our wording\tTheir wording\n" + LONG,
     "odd_name.csv": "Satz\nA small red house.\n",
+    "above_labels.tsv": "Wort\tArt\n" + "Haus\tNomen\nRot\tFarbe\n" * 3,
+    "above_numbers.tsv": "Wort\tNote\n" + "".join(f"Haus\t{n}.5\n" for n in range(5)),
+    "above_lower_case.tsv": "Englisch\tDeutsch\n" + "".join(f"{c}\tHaus\n" for c in "abcde"),
     "named_ids.csv": "id,tweet\nq1,house\n",
     "ids_last.csv": "Satz,id\nhouse,1\n",
     "above.tsv": "a\tb\nsource\ttarget\nc\td\n",
@@ -179,6 +182,11 @@ def test_naming_one_of_two_columns_settles_both(write):
     assert read(path, source_field=1) == [("de", ["en"]), ("rot", ["red"])]
     with pytest.raises(InputError, match="'id', 'text'.*`source_field`"):
         read(write("a.csv", "id,text\n1,house\n"))
+
+
+def test_a_template_leaves_a_plainly_named_target(write):
+    path = write("a.csv", "label,text\n1,house\n")
+    assert read(path, prediction=True, fields=["text"]) == [("house", ["1"])]
 
 
 def test_named_fields_give_way_only_to_a_plain_file_of_pairs(write):

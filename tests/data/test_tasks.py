@@ -167,3 +167,20 @@ def test_a_typed_end_token_is_no_part_of_a_reference(make_reader, write):
     for keys in ({}, {"target_labels": ["no", "yes"]}):
         (pair,) = make_reader(**keys).pairs(write("Is it so? </s>\tyes </s>\n"))
         assert pair.references == ["yes"]
+
+
+def test_the_summary_counts_rows_that_are_scored_together(make_reader, write):
+    (summary,) = make_reader().for_evaluation().summarize(write("a\tb\nc\td\nc\td\na\te\n"))
+    assert summary.pairs == 3 and "one example: line 4. `group_by_source" in str(summary)
+
+
+def test_a_higher_limit_lets_a_whole_target_be_longer(make_reader, make_checkpoint):
+    def length(limit):
+        reader = make_reader(make_checkpoint("byt5"), target_max_tokens=limit)
+        return len(
+            reader.target_ids([reader.with_target(reader.to_pair("a"), "b" * 9000)], True)[0]
+        )
+
+    assert length(9001) == 9001
+    with pytest.raises(InputError, match="8,192 tokens.*`target_max_tokens`"):
+        length(20)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Optional
 
 from allennlp.common.params import parse_overrides
-from allennlp.common.util import prepare_environment
+from allennlp.common.util import dump_metrics, prepare_environment
 from allennlp.data import DataLoader
 from allennlp.evaluation import Evaluator
 from allennlp.evaluation.serializers import SimpleSerializer
@@ -21,7 +21,7 @@ from allennlp_t5heads.commands.stock.config import check_counts
 from allennlp_t5heads.commands.stock.shared import files_read, open_model, output_file
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.evaluation import limited_as_asked, progress, whole_loader
-from allennlp_t5heads.metrics import Example
+from allennlp_t5heads.metrics import Example, RunningMean
 from allennlp_t5heads.model import T5HeadsModel
 from allennlp_t5heads.training.report import rounded
 
@@ -92,8 +92,21 @@ def _score_ours(args: argparse.Namespace, archive: Archive, data_path: Any, file
     if "plot" in files and not any(about.get("labels") for about in metadata):
         raise InputError("--plot draws confusions between labels. Set the reader's target_labels.")
     scorer.needs_predictions |= bool(files.keys() & _OUR_OUTPUTS)
-    with progress(archive.model, loader):
+    scorer.check_targets(loader)
+    loss = RunningMean()  # AllenNLP's is a mean of batches, and so depends on their size.
+    counted = 0
+
+    def add_loss(module: Any, inputs: Any, output: Dict[str, Any]) -> None:
+        nonlocal counted
+        tokens = sum(example.tokens for example in scorer.examples[counted:])
+        loss.add(output.get("loss", 0) * tokens, tokens)
+        counted = len(scorer.examples)
+
+    with progress(archive.model, loader), archive.model.register_forward_hook(add_loss):
         scores = _evaluate(args, archive, loader, files)
+    if counted and not args.batch_weight_key:
+        scores["loss"] = loss.get()
+    dump_metrics(files.get("output_file"), scores, log=True)
 
     confusions = confusions_by_part(scorer.scored if scorer.needs_predictions else [])
     for part, own in confusions.items():
@@ -139,7 +152,7 @@ def _score_other(args: argparse.Namespace, archive: Archive, data_path: Any, fil
         model.vocab.extend_from_instances(loader.iter_instances())
         model.extend_embedder_vocab(json.loads(args.embedding_sources_mapping or "{}"))
     loader.index_with(model.vocab)
-    _evaluate(args, archive, loader, files)
+    dump_metrics(files.get("output_file"), _evaluate(args, archive, loader, files), log=True)
 
 
 def _evaluate(
@@ -154,7 +167,6 @@ def _evaluate(
         archive.model.eval(),
         loader,
         args.batch_weight_key,
-        metrics_output_file=files.get("output_file"),
         predictions_output_file=files.get("predictions_output_file"),
     )
 
