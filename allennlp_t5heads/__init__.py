@@ -12,7 +12,7 @@ from allennlp_t5heads.model import T5HeadsModel
 from allennlp_t5heads.t5_module import T5HeadsModule
 from allennlp_t5heads.t5_module import TransformerModule
 from allennlp_t5heads.predictor import T5HeadsPredictor
-from allennlp_t5heads.training import optimizer, trainer
+from allennlp_t5heads.training import clock, optimizer, trainer
 from allennlp_t5heads.checkpoints import read_checkpoint, write_archive, write_folder
 from allennlp_t5heads.notebook import train
 from allennlp_t5heads.surgery import Examples, prune_heads, rank_heads, resize_heads

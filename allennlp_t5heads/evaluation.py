@@ -96,7 +96,7 @@ def compare_models(
     # Both read the data before either runs, so that a mistake costs no time.
     runs = [(own.model, whole_loader(own, data_path, batch_size)) for own in (first, second)]
     scorer.check_targets(runs[0][1])
-    ones, others = (_examples(*run, scorer.needs_predictions) for run in runs)
+    ones, others = (scored_examples(*run, scorer.needs_predictions) for run in runs)
     return compare(ones, others, scorer, samples, seed)
 
 
@@ -114,7 +114,7 @@ def _with_whole_targets(archive: Archive) -> Archive:
 
 
 @torch.no_grad()
-def _examples(model: T5HeadsModel, loader: DataLoader, predicts: bool) -> List[Example]:
+def scored_examples(model: T5HeadsModel, loader: DataLoader, predicts: bool) -> List[Example]:
     own, model.scorer = model.scorer, Scorer([])
     model.scorer.needs_predictions = predicts
     try:

@@ -1,21 +1,28 @@
-"""Give a trained model another attention_head_size.
+"""Give a trained model fewer layers, a narrower feed-forward, or heads of another size.
 
-Smaller heads approximate the old ones on your data, and larger heads compute exactly the same.
+Nothing is trained. A model that has lost layers needs training, which `shrink` adds.
 """
 
 import argparse
-from functools import partial
 
-from allennlp_t5heads.commands import options, surgery_options
-from allennlp_t5heads.surgery import resize_heads
+from allennlp_t5heads.checkpoints import Checkpoint
+from allennlp_t5heads.commands import surgery_options
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.surgery import Examples
+from allennlp_t5heads.surgery.thinning import resize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     surgery_options.add_operation(parser)
-    options.add_count(parser, "--head-size", "the new size", required=True)
-    options.add_count(parser, "--value-size", "the values' size, if it differs")
+    surgery_options.add_sizes(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    resize = partial(resize_heads, head_size=args.head_size, value_size=args.value_size)
-    surgery_options.operate(args, resize)
+    sizes, head_sizes = surgery_options.sizes_in(args)
+    if not any(sizes + head_sizes):
+        raise InputError("Give a new size, such as --head-size, or --decoder-layers.")
+
+    def operation(checkpoint: Checkpoint, examples: Examples) -> Checkpoint:
+        return resize(checkpoint, examples, sizes, head_sizes)
+
+    surgery_options.operate(args, operation)

@@ -1,9 +1,9 @@
-"""What `rank`, `prune` and `resize` share: their examples, and the report of what changed."""
+"""What the verbs of surgery share: their examples, and the report of what changed."""
 
 import argparse
 import json
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Mapping
+from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 from allennlp_t5heads.checkpoints import Checkpoint, write_archive
 from allennlp_t5heads.commands import options
@@ -15,7 +15,11 @@ from allennlp_t5heads.surgery.heads import all_heads, sizes_of
 
 DATA_HELP = "pairs, or sources alone, in which case the model's own outputs are the targets"
 
+_RUINED = 1.5  # times the old perplexity
 _LABELS = {
+    "encoder_layers": "encoder layers",
+    "decoder_layers": "decoder layers",
+    "feedforward_size": "feed-forward size",
     "num_heads": "heads",
     "head_size": "head size",
     "value_size": "value size",
@@ -29,6 +33,12 @@ _LABELS = {
 def add_examples(parser: argparse.ArgumentParser) -> None:
     options.add_count(parser, "--max-pairs", "pairs to draw from the data", default=MAX_PAIRS)
     options.add_count(parser, "--batch-size", BATCH_HELP, default=BATCH_SIZE)
+    add_reader(parser)
+    options.add_json(parser)
+    options.add_force(parser)
+
+
+def add_reader(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--reader",
         type=_json_object,
@@ -36,8 +46,20 @@ def add_examples(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help='dataset reader keys for this data, such as \'{"target_field": "summary"}\'',
     )
-    options.add_json(parser)
-    options.add_force(parser)
+
+
+def add_sizes(parser: argparse.ArgumentParser) -> None:
+    options.add_count(parser, "--encoder-layers", "how many to keep")
+    options.add_count(parser, "--decoder-layers", "how many to keep")
+    options.add_count(parser, "--feedforward-size", "how many neurons each feed-forward keeps")
+    options.add_count(parser, "--head-size", "each head's new size")
+    options.add_count(parser, "--value-size", "the values' size, if it differs")
+
+
+def sizes_in(args: argparse.Namespace) -> Tuple[List[Optional[int]], List[Optional[int]]]:
+    """Those of the layers, and those of the heads."""
+    layers = [args.encoder_layers, args.decoder_layers, args.feedforward_size]
+    return layers, [args.head_size, args.value_size]
 
 
 def add_operation(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +88,9 @@ def operate(
         new = operation(old, calibration)
         before, after = measures(old, held_out), measures(new, held_out)
         write_archive(new, file)
-    remaining = set(all_heads(new.geometry))
+    lost_layers = any(after[key] < before[key] for key in ("encoder_layers", "decoder_layers"))
+    # The layers that remain have new numbers, so the old ones would name the wrong heads.
+    remaining = set(all_heads((old if lost_layers else new).geometry))
     removed = [head for head in all_heads(old.geometry) if head not in remaining]
     report = {
         "archive": str(args.archive),
@@ -85,6 +109,8 @@ def operate(
         f"Calibrated on {len(calibration):,} pairs. The perplexity is that of "
         f"{targets_in_words(held_out)} in {len(held_out):,} others."
     )
+    if after["perplexity"] > _RUINED * before["perplexity"]:
+        lines.append("At this perplexity it needs training before use. `shrink` does both steps.")
     options.print_report(args, report, "\n".join([*lines, f"Wrote {args.archive}."]))
 
 

@@ -12,7 +12,7 @@ from allennlp.data import DatasetReader, Instance
 
 from allennlp_t5heads.checkpoints import tokenizer_and_task
 from allennlp_t5heads.checkpoints.bundle import write_base_task
-from allennlp_t5heads.data import mixing
+from allennlp_t5heads.data import lessons, mixing
 from allennlp_t5heads.data.corruption import windows
 from allennlp_t5heads.data.documents import split
 from allennlp_t5heads.data.findings import Findings
@@ -237,6 +237,8 @@ class T5HeadsReader(DatasetReader):
 
     def summarize(self, data_path: Any) -> List[Summary]:
         """Check the whole of each part, and log what was found. Each is read for this only once."""
+        if lessons.holds_lessons(data_path):
+            return []
         paths = named_paths(data_path)
         keys = [(name, *files) for name, files in paths.items()]
         new = {key: self._summary(key[0], key[1:]) for key in keys if key not in self._summaries}
@@ -297,6 +299,11 @@ class T5HeadsReader(DatasetReader):
         return self._read(file_path)
 
     def _read(self, file_path: Any) -> Iterator[Instance]:
+        if lessons.holds_lessons(file_path):
+            rows: Any = lessons.read_lessons(file_path)
+            for lesson in mixing.share(rows, *self._place()):
+                yield lessons.instance_of(lesson, self.parts)  # type: ignore[arg-type]
+            return
         for chunk in in_chunks(mixing.share(self.pairs(file_path), *self._place())):
             yield from self.parts.map(partial(Part.instances, longest=self._longest), chunk)
 

@@ -27,8 +27,11 @@ class Comparison(NamedTuple):
     agreement: Optional[float]  # the percentage of equal answers; None without predictions
     same_tokens: bool  # else both perplexities are for each of the first model's tokens
 
-    def table(self) -> str:
+    def table(self, measured: Optional[Dict[str, List[float]]] = None) -> str:
+        """`measured` holds other figures of both models, which are shown with their ratio."""
         rows = [("", "first", "second", "difference", "95% interval", "p", "better")]
+        for name, (first, second) in (measured or {}).items():
+            rows.append((name, _shown(first), _shown(second), f"×{second / first:.2f}", "", "", ""))
         for name, (first, second, low, high, p) in self.scores.items():
             gains = (second > first) != name.endswith("perplexity")
             better = "unclear" if p >= 0.05 else "second" if gains else "first"
@@ -37,7 +40,7 @@ class Comparison(NamedTuple):
             rows.append((name, *numbers, interval, f"{p:.3f}", better))
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
             for name, *cells in rows
         ]
         lines += ["", f"Examples: {self.examples:,}."]

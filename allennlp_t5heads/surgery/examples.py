@@ -51,20 +51,25 @@ HELD_OUT = 5  # one source in so many
 
 Item = TypeVar("Item")
 Ids = List[int]
+Encoded = Optional[StackOutput]  # a batch's sources, if the encoder has run already
 
 
 class Batch(NamedTuple):
     source: Tokens
     target: Tokens
 
-    def decode(self, module: EncoderDecoder, probe: Optional[Probe] = None) -> StackOutput:
-        encoded = module.encode(*self.source, probe=probe)
+    def decode(
+        self, module: EncoderDecoder, probe: Optional[Probe] = None, encoded: Encoded = None
+    ) -> StackOutput:
+        encoded = encoded or module.encode(*self.source, probe=probe)
         inputs = module.shift_right(self.target.ids)
         return module.decode(inputs, self.target.mask, encoded, probe=probe)
 
-    def loss(self, module: EncoderDecoder, probe: Optional[Probe] = None) -> Tensor:
+    def loss(
+        self, module: EncoderDecoder, probe: Optional[Probe] = None, encoded: Encoded = None
+    ) -> Tensor:
         """The negative log-probability of the targets, summed."""
-        decoded = self.decode(module, probe)
+        decoded = self.decode(module, probe, encoded)
         labels = decoded.layout.pack(self.target.ids)
         return cross_entropy(module.scale_output(decoded.hidden), module.lm_head, labels)[0]
 
@@ -93,6 +98,15 @@ class Examples:
         self._fingerprint = checkpoint.tokenizer.fingerprint
         self.targets_are_outputs = False
         self._read(checkpoint, data, reader_of(checkpoint, reader), max_pairs)
+
+    @classmethod
+    def of_ids(
+        cls, checkpoint: Checkpoint, pairs: List[Tuple[Ids, Ids]], device: torch.device
+    ) -> "Examples":
+        examples = cls.__new__(cls)
+        examples.batch_size, examples.device, examples.pairs = BATCH_SIZE, device, pairs
+        examples._fingerprint, examples.targets_are_outputs = checkpoint.tokenizer.fingerprint, True
+        return examples
 
     def _read(
         self, checkpoint: Checkpoint, data: Any, reader: T5HeadsReader, max_pairs: int

@@ -100,6 +100,9 @@ def sizes_of(checkpoint: Checkpoint) -> Dict[str, int]:
         if site != "encoder" and hasattr(attention, part)
     )
     return {
+        "encoder_layers": geometry.num_encoder_layers,
+        "decoder_layers": geometry.num_decoder_layers,
+        "feedforward_size": geometry.feedforward_size,
         "num_heads": len(all_heads(geometry)),
         "head_size": geometry.attention_head_size,
         "value_size": geometry.value_size,

@@ -50,7 +50,7 @@ def train_run(
     with run.locked():
         _inherit_max_steps(config.params, run.read_json("config.json") if recover else None)
         if not recover:
-            _make_empty(run.folder, force)
+            make_empty(run.folder, force)
         elif not _can_go_on(run, config.params):
             logger.info("This run has already finished.")
             return
@@ -94,7 +94,7 @@ def _train_in_ready_folder(config: Params, folder: Path, flags: Dict[str, Any]) 
         train_model(config, str(folder), recover=True, **flags)
 
 
-def _make_empty(folder: Path, force: bool) -> None:
+def make_empty(folder: Path, force: bool) -> None:
     for entry in [entry for entry in folder.iterdir() if entry.name != LOCK]:
         if not force:
             raise InputError(

@@ -13,6 +13,7 @@ from allennlp_t5heads.layers.precision import without_autocast
 
 _CHUNK_LOGITS = 1 << 26  # 268 MB of float32, which is not held when memory peaks
 _MAX_CHUNK_ROWS = 256
+_OTHERS = 32  # Beside a shortlist, one token in so many is scored.
 
 
 def row_chunks(rows: int, vocabulary: int) -> Iterator[slice]:
@@ -24,17 +25,28 @@ def row_chunks(rows: int, vocabulary: int) -> Iterator[slice]:
 
 
 def cross_entropy(
-    hidden: Tensor, output_layer: nn.Module, labels: Tensor, smoothing: float = 0, scale: float = 1
+    hidden: Tensor,
+    output_layer: nn.Module,
+    labels: Tensor,
+    smoothing: float = 0,
+    scale: float = 1,
+    shortlist: Optional[Tensor] = None,
 ) -> Tuple[Tensor, Tensor]:
     """`scale` × the summed loss of the logits `output_layer(hidden)`, for `hidden` [tokens, D].
 
-    Also returns each token's negative log-probability, without smoothing or a gradient.
+    Also returns each token's negative log-probability, without smoothing or a gradient. With a
+    `shortlist` of ids, a plain layer scores only those, the labels, and a random few of the others,
+    so that none of these can grow likely unseen.
     """
     if not is_plain(output_layer, Linear) or output_layer.bias is not None:
         logits = output_layer(hidden).to(hidden.dtype)
         loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
         return loss * scale, F.cross_entropy(logits.detach(), labels, reduction="none")
     weight = output_layer.weight
+    if shortlist is not None:
+        others = torch.randint(len(weight), [len(weight) // _OTHERS], device=labels.device)
+        scored, places = torch.cat([labels, shortlist, others]).unique(return_inverse=True)
+        weight, labels = weight.index_select(0, scored), places[: len(labels)]
     dtype = autocast_dtype(hidden.device) or weight.dtype
     with without_autocast(hidden.device):
         return _CrossEntropy.apply(

@@ -42,6 +42,7 @@ class Objective(nn.Module):
         self.label_smoothing = label_smoothing
         self.disagreement = disagreement
         self.scheduled_sampling = scheduled_sampling
+        self.shortlist: Optional[Tensor] = None  # for `cross_entropy`, in training alone
 
     def forward(
         self,
@@ -72,6 +73,7 @@ class Objective(nn.Module):
                 decoded.layout.pack(target.ids),
                 self.label_smoothing,
                 scale=counts / target_tokens,
+                shortlist=self.shortlist if self.training else None,
             )
         total, penalty = entropy, add_penalties(encoded.penalty, decoded.penalty)
         if penalty is not None and self.disagreement is not None:

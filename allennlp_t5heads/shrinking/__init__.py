@@ -1,0 +1,1 @@
+"""A smaller model that the original teaches. docs/surgery.md has the method."""

@@ -1,0 +1,293 @@
+"""`shrink` from end to end: ask the original, resize it, train the result, and compare the two."""
+
+import json
+import logging
+import time
+from itertools import islice
+from pathlib import Path
+from typing import Any, Dict, List, NamedTuple, Optional
+
+from allennlp.common import Params
+from allennlp.common.params import with_overrides
+from allennlp.models.archival import Archive
+from tqdm import tqdm
+
+from allennlp_t5heads.checkpoints import Checkpoint, open_model, read_checkpoint, write_archive
+from allennlp_t5heads.data.lessons import SUFFIX, as_lines, read_lessons
+from allennlp_t5heads.data.pairs import Pair
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.evaluation import compare_models
+from allennlp_t5heads.files import new_file
+from allennlp_t5heads.metrics.comparison import Comparison
+from allennlp_t5heads.predictor import T5HeadsPredictor
+from allennlp_t5heads.shrinking import teaching
+from allennlp_t5heads.shrinking.timing import SizeTimer, has_labels, texts_a_second
+from allennlp_t5heads.surgery.examples import Examples, reader_of
+from allennlp_t5heads.surgery.thinning import Sizes, resize
+from allennlp_t5heads.training.launch import make_empty, train_run
+from allennlp_t5heads.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+# A source costs the teacher about half of what learning it costs, so this leaves one pass.
+_TEACHERS_SHARE = 1 / 3
+# A step takes the sources that the teacher answers in a share of the time: (share, least, most).
+_COUNTS = {
+    "timed": (0.005, 8, 64),
+    "validation": (0.01, 16, 128),
+    "calibration": (0.016, 64, 512),
+    "held out": (0.025, 32, 400),
+    "between saves": (0.02, 16, 1024),
+}
+_FIRST_TIMED, _TIMED_SINGLY = 16, 4
+_TRAINING_COST = 2.0  # of a source, in the teacher's times for it; roughly so at usual sizes
+_MANY_PASSES = 3  # past which the sources are learnt by heart
+_LARGE_LOSS = 0.05  # of a score against real targets
+_LARGE_DISTANCE = 0.4  # of a score against the original's answers, where other wordings count
+_PROGRESS = "teaching/progress.json"
+
+
+class Order(NamedTuple):
+    """What the user asked for. A recovered run must be asked the same."""
+
+    model: str
+    data: Any
+    minutes: float
+    speedup: Optional[float]
+    sizes: List[Optional[int]]  # as in `Sizes`
+    head_sizes: List[Optional[int]]  # of queries and keys, and of values
+    refit: bool
+    prefix: Optional[str]
+    beam_size: Optional[int]
+    reader: Dict[str, Any]
+    devices: List[int]
+    overrides: Dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    sizes: Sizes
+    parameters: List[int]  # of the original and of the result, as are the speeds
+    speeds: Dict[str, List[float]]  # texts a second, for "batch" and "one"
+    comparison: Comparison
+    targets_are_outputs: bool
+    passes: float
+    remedy: Optional[str]  # if the loss is large: "sources", "minutes" or "size"
+
+
+class Shrinking:
+    def __init__(self, order: Order, folder: Path) -> None:
+        self._began = time.monotonic()
+        self.order, self.run, self._own = order, RunFolder(folder), folder.resolve() / "teaching"
+        self._paths = {
+            "student": self._own / "resized.tar.gz",
+            **{name: self._own / (name + SUFFIX) for name in ("train", "validation")},
+        }
+        self._progress: Dict[str, Any] = {"order": order._asdict(), "seconds": 0.0}
+
+    def train(self, recover: bool, force: bool, **flags: Any) -> None:
+        """`flags` go to AllenNLP's `train_model`."""
+        if recover and force:
+            raise InputError("--recover keeps a run and --force deletes it. Give only one of them.")
+        if recover:
+            self._recall()
+        config = self.run.folder / "config.json"
+        if not (recover and config.exists()):
+            original, teacher = self._original(), self._predictor(self._open_original())
+            teacher.reader = reader_of(original, self.order.reader).for_prediction()
+            Sizes.of(original.geometry, *self.order.sizes)
+            sources = teaching.read_sources(teacher.reader, self.order.data)
+            with self.run.locked():
+                if not recover:
+                    make_empty(self.run.folder, force)
+                    self._save()
+                _write(config, json.dumps(self._prepare(original, teacher, *sources)).encode())
+            del original, teacher, sources
+        train_run(Params(self.run.read_json(config.name)), self.run.folder, recover=True, **flags)
+
+    def _recall(self) -> None:
+        saved, asked = self.run.read_json(_PROGRESS), self._progress["order"]
+        if not saved:
+            raise InputError(f"{self.run.folder} holds no run of `shrink` to recover.")
+        for key in [key for key in asked if saved["order"].get(key) != asked[key]]:
+            raise InputError(
+                f"This run began with {saved['order'].get(key)!r} as its {key}, which cannot "
+                "change in recovery. Give the same command again, with --recover."
+            )
+        self._progress, self._began = saved, self._began - saved["seconds"]
+
+    def _prepare(
+        self,
+        original: Checkpoint,
+        teacher: T5HeadsPredictor,
+        held_out: List[Pair],
+        validation: List[Pair],
+        sources: List[Pair],
+    ) -> Dict[str, Any]:
+        """Write all that the run reads, and return its config."""
+        order, progress = self.order, self._progress
+        if "sizes" not in progress:
+            self._plan(original, teacher, held_out, validation)
+        self._ask(teacher, sources)
+        lessons = list(read_lessons(self._paths["train"]))
+        pairs = [lesson[:2] for lesson in lessons[: self._count("calibration")]]
+        examples = Examples.of_ids(original, pairs, teacher.model.t5.device)
+        student = resize(original, examples, progress["sizes"], order.head_sizes, order.refit)
+        write_archive(student, self._paths["student"], force=True)
+
+        seconds = max(60 * order.minutes - self._spent() - progress["closing"], 1e-3)
+        if seconds < 6 * order.minutes:
+            logger.warning("Hardly any time is left to train in. Give more --minutes.")
+        a_pass = _TRAINING_COST * progress["source_seconds"] * progress["answered"]
+        repeats = seconds * len(order.devices) > _MANY_PASSES * a_pass
+        if repeats and not has_labels(original):  # Only now are targets better than one more pass.
+            more = teaching.own_lessons(teacher.reader, [p for p in sources if p.references])
+            with self._paths["train"].open("ab") as file:
+                file.write(as_lines(more))
+            lessons += more
+        logger.info("Teaching %s examples for %.1f minutes.", f"{len(lessons):,}", seconds / 60)
+        longest = max(len(ids) for lesson in lessons for ids in lesson[:2])
+        config = teaching.teaching_config(
+            student, self._paths, seconds, longest, order.devices, dropout=repeats
+        )
+        config["model"]["metrics"] = _metrics(teacher)
+        if order.beam_size:
+            search = config["model"].get("beam_search") or {}
+            config["model"]["beam_search"] = {**search, "beam_size": order.beam_size}
+        return with_overrides(config, order.overrides)
+
+    def _plan(
+        self,
+        original: Checkpoint,
+        teacher: T5HeadsPredictor,
+        held_out: List[Pair],
+        validation: List[Pair],
+    ) -> None:
+        """Choose the sizes, and find how much time the steps after training will need."""
+        opening = self._spent()
+        teacher.generate(validation[:1])  # The engine makes its copies of the weights.
+        speeds = texts_a_second([teacher], validation[:_FIRST_TIMED], singles=1, repeats=1)
+        (batch,), (one,) = speeds.values()
+        self._progress["source_seconds"] = 1 / batch
+        held_out = held_out[: self._count("held out")]
+        validation, timed = validation[: self._count("validation")], self._count("timed")
+        lessons = teaching.lessons_for(teacher, validation)
+        _write(self._paths["validation"], as_lines(lessons))
+        lines, uses_answers = teaching.held_out_lines(teacher, held_out)
+        _write(self._own / "held_out.jsonl", lines)
+        sizes = Sizes.of(original.geometry, *self.order.sizes)
+        if self.order.speedup:
+            timer = SizeTimer(original, teacher.model, lessons[:timed])
+            sizes = timer.sizes_for(self.order.speedup)
+        logger.info("The smaller model will have %s.", sizes)
+        # Both models load again, answer and score the held-out sources, and are timed twice.
+        answers = 4 * (len(held_out) + timed) + 2 * len(validation)
+        self._save(
+            sizes=list(sizes),
+            targets_are_outputs=uses_answers,
+            closing=4 * opening + answers / batch + 4 * _TIMED_SINGLY / one,
+            answered=0,
+            bytes=0,
+        )
+
+    def _ask(self, teacher: T5HeadsPredictor, sources: List[Pair]) -> None:
+        """Until the sources or the teacher's time run out."""
+        progress, limit = self._progress, 60 * self.order.minutes * _TEACHERS_SHARE
+        count = self._count("between saves")
+        bar = tqdm(None, "Answers", len(sources), False, initial=progress["answered"], disable=None)
+        with self._paths["train"].open("ab") as file, bar:
+            file.truncate(progress["bytes"])  # A kill may have left half a line.
+            for start in range(progress["answered"], len(sources), count):
+                if start and self._spent() > limit:
+                    logger.info("The time sufficed for %d of the %d sources.", start, len(sources))
+                    return
+                chunk = sources[start : start + count]
+                size = progress["bytes"] + file.write(
+                    as_lines(teaching.lessons_for(teacher, chunk))
+                )
+                file.flush()
+                self._save(answered=start + len(chunk), bytes=size, sources=len(sources))
+                bar.update(len(chunk))
+
+    def outcome(self) -> Outcome:
+        """Both models on the sources that were held out."""
+        name, data = self.run.folder / "model.tar.gz", str(self._own / "held_out.jsonl")
+        first = self._open_original()
+        precision = {"model.precision": first.model.precision}
+        archives = [first, open_model(name, self.order.devices[0], precision)]
+        reader = archives[1].validation_dataset_reader.with_every_part(**teaching.HELD_OUT_LAYOUT)
+        first, second = (each._replace(validation_dataset_reader=reader) for each in archives)
+        comparison = compare_models(first, second, data, second.model.scorer.names)
+        predictors = [self._predictor(first), self._predictor(second)]
+        texts = list(islice(predictors[0].reader.pairs(data), self._count("timed")))
+        progress, metrics = self._progress, self.run.read_json("metrics.json")
+        passes = metrics.get("passes", 0.0)
+        remedy = None
+        if is_large(comparison, progress["targets_are_outputs"]):
+            losses = metrics["training_loss"], metrics["validation_loss"]
+            remedy = best_remedy(passes * progress["answered"] / progress["sources"], *losses)
+        return Outcome(
+            Sizes.of(second.model.t5.geometry),
+            [progress["parameters"], read_checkpoint(name).num_parameters],
+            texts_a_second(predictors, texts, _TIMED_SINGLY),
+            comparison,
+            progress["targets_are_outputs"],
+            passes,
+            remedy,
+        )
+
+    def _original(self) -> Checkpoint:
+        checkpoint, prefix = read_checkpoint(self.order.model), self.order.prefix
+        self._progress["parameters"] = checkpoint.num_parameters
+        return checkpoint if prefix is None else checkpoint.with_prefix(prefix)
+
+    def _open_original(self) -> Archive:
+        archive = open_model(self.order.model, self.order.devices[0])
+        if self.order.beam_size:
+            settings = archive.model.search_settings
+            settings.options = settings.under({"beam_size": self.order.beam_size})
+        return archive
+
+    @staticmethod
+    def _predictor(archive: Archive) -> T5HeadsPredictor:
+        return T5HeadsPredictor(archive.model, archive.validation_dataset_reader)
+
+    def _count(self, step: str) -> int:
+        share, least, most = _COUNTS[step]
+        affordable = share * 60 * self.order.minutes / self._progress["source_seconds"]
+        return min(max(int(affordable), least), most)
+
+    def _spent(self) -> float:
+        return time.monotonic() - self._began
+
+    def _save(self, **news: Any) -> None:
+        self._progress.update(news, seconds=self._spent())
+        _write(self.run.folder / _PROGRESS, json.dumps(self._progress, indent=2).encode())
+
+
+def _metrics(teacher: T5HeadsPredictor) -> List[str]:
+    """The original's own. Without any, nothing would show how often the two agree."""
+    default = ["accuracy"] if teacher.reader.task.target_labels else ["bleu", "chrf"]
+    return teacher.model.scorer.names or default
+
+
+def is_large(comparison: Comparison, targets_are_outputs: bool) -> bool:
+    share = _LARGE_DISTANCE if targets_are_outputs else _LARGE_LOSS
+    # A choice among labels has no other wordings.
+    return any(
+        first - second > (_LARGE_LOSS if name.endswith("accuracy") else share) * abs(first)
+        for name, (first, second, *_) in comparison.scores.items()
+        if not name.endswith("perplexity")
+    )
+
+
+def best_remedy(passes: float, training_loss: float, validation_loss: float) -> str:
+    """`passes` counts over all of the user's sources, also those that had no answer in time."""
+    if passes > 1 and validation_loss > 1.5 * training_loss:
+        return "sources"
+    return "minutes" if passes < _MANY_PASSES else "size"
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with new_file(path, force=True) as temporary:
+        temporary.write_bytes(content)

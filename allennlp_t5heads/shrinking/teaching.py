@@ -1,0 +1,190 @@
+"""The original as a teacher: its answers, and the config that trains a smaller model on them."""
+
+import json
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Dict, List, Sequence, Tuple
+
+import torch
+
+from allennlp_t5heads.checkpoints import Checkpoint
+from allennlp_t5heads.data.lessons import Lesson
+from allennlp_t5heads.data.lines import excerpt
+from allennlp_t5heads.data.pairs import Pair
+from allennlp_t5heads.data.reader import T5HeadsReader
+from allennlp_t5heads.decoding.options import SAMPLING
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.predictor import T5HeadsPredictor
+from allennlp_t5heads.surgery.examples import reader_keys_of, sample
+
+logger = logging.getLogger(__name__)
+
+# How the held-out file is laid out, whatever the model's own reader expects.
+HELD_OUT_LAYOUT = {
+    **dict.fromkeys(["source_suffix", "target_suffix", "quoting", "sheet", "span_corruption"]),
+    "source_field": "whole source",
+    "target_field": "target",
+    "encoding": "utf-8",
+}
+
+_MOST_SOURCES = 1_000_000
+_LEAST_SOURCES, _ENOUGH_SOURCES, _ENOUGH_FOR_A_LABEL = 20, 10_000, 30
+_HELD_OUT, _VALIDATION = 400, 128  # at most, and no more than a tenth of the sources each
+_EPOCHS = 4
+_BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 2048
+_RATE = 0.01  # of each tensor's root mean square, since T5's differ a hundredfold
+_LEAST_SCALE = 0.01  # A bias may start at 0.
+_FROZEN = "token_embeddings|lm_head"
+_KEPT_MODEL_KEYS = ("beam_search", "metrics", "bleu_tokenizer", "rouge_stemming", "keep_sentinels")
+
+
+def read_sources(reader: T5HeadsReader, data: Any) -> Tuple[List[Pair], List[Pair], List[Pair]]:
+    """Different sources in a fixed random order: to hold out, to validate on, and to teach."""
+    different: Dict[Any, Pair] = {}
+    for pair in sample((p for p in reader.pairs(data) if p.source.strip()), _MOST_SOURCES):
+        labels = reader.task.part(pair.part).label_texts
+        if labels and not set(pair.references) <= set(labels):
+            raise InputError(
+                f"{pair.path}, line {pair.line}: the target {excerpt(pair.references[0])} is not "
+                "one of the model's labels. Correct it, or leave it empty."
+            )
+        different.setdefault((pair.part, pair.source), pair)
+    pairs, labels = list(different.values()), reader.task.label_texts
+    enough = _ENOUGH_FOR_A_LABEL * len(labels) or _ENOUGH_SOURCES
+    advice = f"{len(pairs):,} different source(s). Give {enough:,} or more; they need no targets."
+    if len(pairs) < _LEAST_SOURCES:
+        raise InputError(f"Too little data to teach with: {advice}")
+    if len(pairs) < enough:
+        logger.warning("Expect a large loss, as the data has only %s", advice)
+    first = min(_HELD_OUT, len(pairs) // 10)
+    second = first + min(_VALIDATION, len(pairs) // 10)
+    return pairs[:first], pairs[first:second], pairs[second:]
+
+
+def lessons_for(teacher: T5HeadsPredictor, pairs: Sequence[Pair]) -> List[Lesson]:
+    """The teacher's greedy answers, one for each sentence where the task splits a source.
+
+    A label that the data gives is right where the teacher may be wrong, and costs no time.
+    """
+    task, model = teacher.reader.task, teacher.model
+    is_known = [bool(pair.references and task.part(pair.part).target_labels) for pair in pairs]
+    known = [pair for pair, flag in zip(pairs, is_known) if flag]
+    unknown = [pair for pair, flag in zip(pairs, is_known) if not flag]
+    unsampled: Dict[str, Any] = dict.fromkeys(SAMPLING)
+    options = replace(model.search_options(beam_size=1, n_best=1, batch_size=64), **unsampled)
+    asked = zip(unknown, teacher.questions(unknown, options))
+    rows = [(pair, request) for pair, question in asked for request in question.requests]
+    outputs = [found[0] for found in model.search([request for _, request in rows])]
+    # An answer that never ended would teach the smaller model to run on as well.
+    most_end = 2 * sum(output.truncated for output in outputs) < len(outputs)
+    return own_lessons(teacher.reader, known) + [
+        Lesson(list(request.source), output.tokens, pair.source, output.text, pair.part)
+        for (pair, request), output in zip(rows, outputs)
+        if not (most_end and output.truncated)
+    ]
+
+
+def own_lessons(reader: T5HeadsReader, pairs: Sequence[Pair]) -> List[Lesson]:
+    """The data's own targets."""
+    return [
+        Lesson(source, target, pair.source, pair.references[0], pair.part)
+        for pair, source, target in zip(
+            pairs, reader.encode_sources(pairs), reader.target_ids(pairs)
+        )
+    ]
+
+
+def held_out_lines(teacher: T5HeadsPredictor, pairs: List[Pair]) -> Tuple[bytes, bool]:
+    """JSON Lines to compare on, and whether the teacher's answers stand in for their targets."""
+    complete, task = [pair for pair in pairs if pair.references], teacher.reader.task
+    uses_answers = 2 * len(complete) < len(pairs)
+    if uses_answers:
+        answers = zip(pairs, teacher.generate(pairs))
+        complete = [pair._replace(references=[text]) for pair, text in answers if text.strip()]
+    if not complete:
+        raise InputError("The model's answers to these sources are empty. Does it need --prefix?")
+    lines = []
+    for pair in complete:
+        stored = {text: key for key, text in (task.part(pair.part).target_labels or {}).items()}
+        record = {
+            "whole source": pair.source,
+            "target": [stored.get(text, text) for text in pair.references],
+            **({"part": pair.part} if pair.part and task.parts else {}),
+            **({"choices": pair.choices} if pair.choices else {}),
+        }
+        lines.append(json.dumps(record) + "\n")
+    return "".join(lines).encode(), uses_answers
+
+
+def teaching_config(
+    student: Checkpoint,
+    paths: Dict[str, Path],
+    seconds: float,
+    longest: int,
+    devices: List[int],
+    dropout: bool,
+) -> Dict[str, Any]:
+    """`paths` has the `student`'s archive, and the lessons to `train` on and for `validation`."""
+    name, old = str(paths["student"]), student.config.get("model", {})
+    rates = [
+        [[rf"(^|\.)t5\.{re.escape(key)}$"], {"lr": _RATE * max(_scale(tensor), _LEAST_SCALE)}]
+        for key, tensor in student.weights.items()
+        if not re.search(_FROZEN, key)
+    ]
+    tokens = max(_GPU_BATCH_TOKENS if devices[0] >= 0 else _BATCH_TOKENS, longest)
+    keys = ["source_tokens", "target_tokens"]
+    is_distributed = len(devices) > 1
+    # Processes would not agree on the time.
+    saves = {"save_every_num_batches": 1000} if is_distributed else {"save_every_num_seconds": 300}
+    config = {
+        "train_data_path": str(paths["train"]),
+        "validation_data_path": str(paths["validation"]),
+        "dataset_reader": {**reader_keys_of(student), "type": "t5heads", "model_name": name},
+        "model": {
+            **{key: old[key] for key in _KEPT_MODEL_KEYS if key in old and old["type"] != "t5"},
+            "type": "t5heads",
+            "model_name": name,
+            "module": {} if dropout else {"dropout": 0.0},
+        },
+        "data_loader": {
+            "batch_sampler": {
+                "type": "max_tokens_sampler",
+                "max_tokens": tokens,
+                "sorting_keys": keys,
+            }
+        },
+        "validation_data_loader": {"batch_size": 32, "shuffle": False},
+        "trainer": {
+            **({} if is_distributed else {"cuda_device": devices[0]}),
+            "num_epochs": _EPOCHS,
+            "no_grad": [_FROZEN],
+            "optimizer": {
+                "type": "t5heads_adamw",
+                "betas": [0.9, 0.98],
+                "weight_decay": 0.0,
+                "parameter_groups": rates,
+            },
+            "grad_norm": 1.0,
+            "validation_metric": "-perplexity",
+            "checkpointer": {
+                "type": "t5heads",
+                "keep_most_recent_by_count": 2,
+                "keep_from_best": 0,
+                **saves,
+            },
+            "callbacks": [
+                {"type": "t5heads_shortlist"},
+                {"type": "t5heads_clock", "seconds": seconds},
+                {"type": "t5heads_report", "examples": 3, "curves": True},
+            ],
+            "run_confidence_checks": False,
+        },
+        **({"distributed": {"cuda_devices": devices}} if is_distributed else {}),
+    }
+    return student.task.stated_in(config)
+
+
+def _scale(tensor: torch.Tensor) -> float:
+    return float(tensor.square().mean().sqrt())

@@ -1,0 +1,112 @@
+"""How fast a model answers, and the gentlest sizes that make it a given number of times faster."""
+
+import logging
+import time
+from dataclasses import replace
+from typing import Callable, Dict, List, Sequence
+
+from allennlp_t5heads.checkpoints import Checkpoint
+from allennlp_t5heads.data.lessons import Lesson
+from allennlp_t5heads.data.reader import Input
+from allennlp_t5heads.decoding.jobs import Request
+from allennlp_t5heads.decoding.options import SearchOptions
+from allennlp_t5heads.decoding.scheduler import Scheduler
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.model import T5HeadsModel
+from allennlp_t5heads.predictor import T5HeadsPredictor
+from allennlp_t5heads.surgery.thinning import Sizes, cut_to
+
+logger = logging.getLogger(__name__)
+
+
+def least_seconds(jobs: Sequence[Callable[[], object]], repeats: int = 2) -> List[float]:
+    """Each job's best time. They take turns, so that a busy moment does not fall on one alone."""
+
+    def seconds(job: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        job()
+        return time.perf_counter() - began
+
+    return list(map(min, zip(*([seconds(job) for job in jobs] for _ in range(repeats)))))
+
+
+def texts_a_second(
+    predictors: Sequence[T5HeadsPredictor],
+    texts: Sequence[Input],
+    singles: int,
+    repeats: int = 2,
+) -> Dict[str, List[float]]:
+    """Each predictor's speed on all `texts` together, and on the first few one at a time."""
+
+    def job(predictor: T5HeadsPredictor, calls: List[Sequence[Input]]) -> Callable[[], object]:
+        return lambda: [predictor.generate(call) for call in calls]
+
+    speeds = {}
+    for name, calls in {"batch": [texts], "one": [[text] for text in texts[:singles]]}.items():
+        times = least_seconds([job(predictor, calls) for predictor in predictors], repeats)
+        speeds[name] = [sum(map(len, calls)) / seconds for seconds in times]
+    return speeds
+
+
+class SizeTimer:
+    """Times sizes before they are trained, by giving each output the length of the original's."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, model: T5HeadsModel, lessons: Sequence[Lesson]
+    ) -> None:
+        self._checkpoint, self._model = checkpoint, model
+        beams = 1 if has_labels(checkpoint) else model.options.beam_size
+        options = SearchOptions(beam_size=beams)
+        self._requests = [
+            Request(source, replace(options, max_steps=len(target)), stops_at_end=False)
+            for source, target, *_ in lessons
+        ]
+
+    def speedup(self, sizes: Sizes) -> float:
+        model = self._model
+        smaller = cut_to(self._checkpoint, sizes).build().eval().to(model.t5.device)
+        schedulers = [
+            Scheduler(own, model.tokenizer, model.precision) for own in (model.t5, smaller)
+        ]
+        old, new = least_seconds([lambda s=s: s.run(self._requests) for s in schedulers])  # type: ignore[misc]
+        logger.info("%s: %.2f times as fast.", sizes, old / new)
+        return old / new
+
+    def sizes_for(self, wanted: float) -> Sizes:
+        steps = ladder(Sizes.of(self._checkpoint.geometry), has_labels(self._checkpoint))
+        most = self.speedup(steps[-1])
+        if most < wanted:
+            raise InputError(
+                f"--speedup is {wanted:g}, but even {steps[-1]} is only {most:.1f} times as fast "
+                "here. Ask for less, or first make the vocabulary smaller with `trim`."
+            )
+        low, high = 0, len(steps) - 1  # too slow, and fast enough
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self.speedup(steps[middle]) >= wanted else (middle, high)
+        return steps[high]
+
+
+def has_labels(checkpoint: Checkpoint) -> bool:
+    task = checkpoint.task
+    return all(task.part(name).target_labels for name in task.parts or [None])
+
+
+def ladder(sizes: Sizes, for_labels: bool) -> List[Sizes]:
+    """From `sizes` down, a little at each step, and first what is missed least."""
+    encoder, decoder, width = sizes
+    floors = [
+        ("feedforward_size", width // 2),
+        ("decoder_layers", 1 if for_labels else max(decoder // 3, 2)),
+        ("encoder_layers", encoder // 2 if for_labels else encoder),
+        ("feedforward_size", width // 4),
+        ("encoder_layers", encoder // 2),
+        ("decoder_layers", 1),
+        ("encoder_layers", 1),
+    ]
+    steps = [sizes]
+    for name, floor in floors:
+        stride = max(width // 8, 1) if name == "feedforward_size" else 1
+        while getattr(steps[-1], name) - stride >= max(floor, 1):
+            steps.append(steps[-1]._replace(**{name: getattr(steps[-1], name) - stride}))
+    return steps

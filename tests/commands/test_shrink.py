@@ -1,0 +1,221 @@
+"""`shrink`, with the clock and the shortlist that its runs use. No test waits for real time."""
+
+import itertools
+import json
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from allennlp_t5heads import T5HeadsPredictor, read_checkpoint, write_archive
+from allennlp_t5heads.compat.serialization import load_tensors
+from allennlp_t5heads.data.lessons import read_lessons
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.linear import Linear
+from allennlp_t5heads.shrinking import stages, teaching, timing
+from allennlp_t5heads.surgery.thinning import Sizes
+from allennlp_t5heads.training import clock
+from allennlp_t5heads.training.loss import cross_entropy
+from support.commands import allennlp_command, run_allennlp, start_allennlp
+from support.texts import PAIRS
+
+SOURCES = [f"{one} {other}" for (one, _), (other, _) in itertools.combinations(PAIRS[:9], 2)]
+SIZES = ["--decoder-layers", 1, "--feedforward-size", 24]
+SECONDS = "trainer.callbacks.1.seconds"
+
+
+@pytest.fixture
+def sources(tmp_path):
+    path = tmp_path / "sources.txt"
+    path.write_text("\n".join(SOURCES + SOURCES[:3]), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def ticks(monkeypatch):
+    """The run's clock goes on by a second each time that it is read."""
+    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+
+
+def command(model, folder, data, seconds, *flags):
+    overrides = json.dumps({SECONDS: seconds, "trainer.callbacks.2.curves": False})
+    return [
+        "t5heads",
+        "shrink",
+        model,
+        folder,
+        "--data",
+        data,
+        "--minutes",
+        9,
+        "-o",
+        overrides,
+        *flags,
+    ]
+
+
+def succeeds(*arguments):
+    result = run_allennlp(*arguments)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result
+
+
+def test_a_killed_run_recovers_without_its_teacher(
+    tiny_archive, sources, tmp_path, ticks, monkeypatch
+):
+    folder = tmp_path / "run"
+    arguments = command(tiny_archive, folder, sources, 40, *SIZES, "--prefix", "The ")
+    overrides = arguments.index("-o") + 1
+    saves = {"trainer.checkpointer.save_every_num_seconds": 0.001}
+    arguments[overrides] = json.dumps({**json.loads(arguments[overrides]), **saves})
+    with start_allennlp(*arguments) as process:
+        try:
+            while not any(folder.glob("model_state_*.th")):
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.01)
+        finally:
+            process.kill()
+    assert not (folder / "model.tar.gz").exists()
+    assert (
+        "began with 9.0 as its minutes"
+        in run_allennlp(*arguments, "--recover", "--minutes", 8).stderr
+    )
+
+    monkeypatch.setattr(teaching, "lessons_for", None)
+    result = succeeds(*arguments, "--recover")
+    assert "Recovering from" in (folder / "out.log").read_text(encoding="utf-8")
+    for words in (
+        "parameters, millions",
+        "in batches",
+        "one at a time",
+        "95% interval",
+        "same answer",
+    ):
+        assert words in result.stdout
+    assert "against the first model's own answers" in result.stdout
+
+    old, new = read_checkpoint(tiny_archive), read_checkpoint(folder / "model.tar.gz")
+    start = read_checkpoint(folder / "teaching" / "resized.tar.gz")
+    assert Sizes.of(new.geometry) == (2, 1, 24)
+    assert new.task == old.with_prefix("The ").task
+    same = {name for name in new.weights if new.weights[name].equal(start.weights[name])}
+    assert same == {"token_embeddings.weight", "lm_head.weight"}
+
+    taught = list(read_lessons(folder / "teaching" / "train.lessons"))
+    lines = (folder / "teaching" / "held_out.jsonl").read_text().splitlines()
+    assert len(taught) == 30
+    assert not {json.loads(line)["whole source"] for line in lines} & {t.source for t in taught}
+    teacher = T5HeadsPredictor.load(tiny_archive, prefix="The ")
+    answers = teacher.search([lesson.source for lesson in taught], beam_size=1)
+    assert [lesson.target_ids for lesson in taught] == [best.tokens for (best,) in answers]
+
+
+def test_an_interrupted_teacher_goes_on_where_it_was(tiny_archive, sources, tmp_path, monkeypatch):
+    asked, ask = [], teaching.lessons_for
+
+    def failing_once(teacher, pairs):
+        asked.append(len(pairs))
+        if len(asked) == 3:
+            raise InputError("Interrupted.")
+        return ask(teacher, pairs)
+
+    monkeypatch.setattr(teaching, "lessons_for", failing_once)
+    monkeypatch.setitem(stages._COUNTS, "between saves", (0, 20, 20))
+    monkeypatch.setattr(stages, "train_run", lambda *args, **flags: exit(0))
+    arguments = command(tiny_archive, tmp_path / "run", sources, 1, *SIZES)
+    assert "only 36 different source(s)" in run_allennlp(*arguments).stderr
+    lessons = tmp_path / "run" / "teaching" / "train.lessons"
+    lessons.write_bytes(lessons.read_bytes() + b"[[5, 1")
+    succeeds(*arguments, "--recover")
+    assert asked == [3, 20, 10, 10]
+    assert len({lesson.source for lesson in read_lessons(lessons)}) == 30
+
+
+def test_labels_are_taught_from_the_data_by_the_clock(tiny_archive, tmp_path, ticks, monkeypatch):
+    task = {"source_template": "Is {text} small?", "target_labels": {"0": "The cat", "1": "house"}}
+    old = read_checkpoint(tiny_archive)
+    old = old.replace(task=old.task.updated(task))
+    write_archive(old, tmp_path / "old.tar.gz")
+    rows = [{"text": text, "kind": int("house" in text)} for text in SOURCES]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    measure = timing.SizeTimer.speedup
+    by_layers = lambda timer, sizes: measure(timer, sizes) and 4 / sum(sizes[:2])  # noqa: E731
+    monkeypatch.setattr(timing.SizeTimer, "speedup", by_layers)
+    rates, step = [], torch.optim.AdamW.step
+
+    def noting_step(self):
+        rates.append(self.param_groups[0]["lr"])
+        return step(self)
+
+    monkeypatch.setattr("allennlp_t5heads.training.optimizer.FastAdamW.step", noting_step)
+    flags = ["--speedup", 1.3, "--json", "--reader", '{"target_field": "kind"}']
+    folder = tmp_path / "run"
+    result = succeeds(
+        *command(tmp_path / "old.tar.gz", folder, tmp_path / "rows.jsonl", 30, *flags)
+    )
+    report = json.loads(result.stdout)
+    assert [report[name] for name in Sizes._fields] == [2, 1, 24]
+    assert not report["targets_are_outputs"]
+    assert read_checkpoint(folder / "model.tar.gz").task == old.task
+    for lesson in read_lessons(folder / "teaching" / "train.lessons"):
+        assert lesson.target == ("house" if "house" in lesson.source else "The cat")
+
+    state = load_tensors(folder / "training_state_e4_b0.th")["callbacks"][1]
+    assert sum(state["steps"]) == len(rates) and report["passes"] > 1
+    assert rates[0] < rates[1] and rates[1:] == sorted(rates[1:], reverse=True)
+    assert rates[-1] == pytest.approx(state["peaks"][0] * (1 - 29 / 30) / 0.96)
+    assert json.loads((folder / "metrics.json").read_text())["best_epoch"] == 3
+
+
+def test_several_processes(tiny_archive, sources, tmp_path):
+    arguments = command(tiny_archive, tmp_path / "run", sources, 0.1, *SIZES, "--json")
+    result = allennlp_command(*arguments, "--devices", -1, -1)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert json.loads(result.stdout)["passes"] > 0
+    assert (tmp_path / "run" / "random_state_w1_e4_b0.th").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ([], "Give either --speedup, or sizes"),
+        (["--speedup", 2, *SIZES], "Give either --speedup, or sizes"),
+        (["--speedup", 1], "must be above 1"),
+        (["--encoder-layers", 5], "the model has 2"),
+        (SIZES, "Too little data to teach with: 16 different"),
+        ([*SIZES, "--recover"], "holds no run of `shrink`"),
+    ],
+)
+def test_refusals_write_nothing(flags, message, tiny_archive, pairs_file, tmp_path):
+    result = run_allennlp(*command(tiny_archive, tmp_path / "run", pairs_file, 1, *flags))
+    assert result.returncode != 0 and message in result.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_force_spares_the_data(tiny_archive, sources):
+    result = run_allennlp(*command(tiny_archive, sources.parent, sources, 1, *SIZES, "--force"))
+    assert result.returncode != 0 and sources.exists()
+
+
+def test_the_ladder_takes_the_encoder_sooner_for_labels():
+    texts, labels = (timing.ladder(Sizes(6, 6, 2048), flag) for flag in (False, True))
+    assert (6, 2, 1024) in texts and (3, 1, 1024) in labels
+    assert texts[-1] == labels[-1] == (1, 1, 512)
+
+
+@pytest.mark.parametrize(
+    "passes, validation_loss, remedy", [(0.6, 2, "minutes"), (5, 2, "sources"), (5, 1.1, "size")]
+)
+def test_the_remedy(passes, validation_loss, remedy):
+    assert stages.best_remedy(passes, 1.0, validation_loss) == remedy
+
+
+def test_a_shortlist_leaves_other_tokens_out_of_the_loss():
+    torch.manual_seed(0)
+    layer, hidden = Linear(4, 20, bias=False), torch.randn(3, 4, requires_grad=True)
+    loss, _ = cross_entropy(hidden, layer, torch.tensor([9, 2, 9]), shortlist=torch.tensor([5, 2]))
+    logits = layer(hidden)[:, [2, 5, 9]]
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor([2, 0, 2]), reduction="sum")
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, hidden) for each in (loss, expected)))
