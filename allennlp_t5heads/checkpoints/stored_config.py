@@ -4,6 +4,7 @@ import argparse
 import copy
 import json
 import os
+import pickle
 import re
 import sys
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from allennlp.models import Model
 
 from allennlp_t5heads.checkpoints.bundle import BUNDLE_FOLDER
 from allennlp_t5heads.checkpoints.location import Location, without_fetching
+from allennlp_t5heads.compat.serialization import TENSOR_PICKLE
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.task import READERS
 
@@ -24,7 +26,7 @@ from allennlp_t5heads.task import READERS
 _OPENING_KINDS = (Model, DatasetReader, Tokenizer, TokenIndexer)
 _PARTS_OF_A_T5 = """t5 seq2seq cnn_dm interleaving sharded multitask multitask_shim single_id
     pretrained_transformer pretrained_transformer_mismatched whitespace just_spaces""".split()
-_RUNS_CODE = re.compile(r"\.trust_remote_code$")
+_WRITES_OR_RUNS = re.compile(r"\.(serialization_dir|trust_remote_code)$")
 _NAMES_A_PLACE = re.compile(
     r"^model\.vocab$|\.(_pretrained|serialization_dir|saved_weights|trust_remote_code)$"
     r"|\.tokenizer_kwargs\..*(file|dir|path|folder|proxies)$"
@@ -51,6 +53,11 @@ def only_registered_parts(origin: str, given: Any = None, is_t5: bool = False) -
     token = _guards.set((*_guards.get(), _Guard(origin, json.dumps(given, default=str), is_t5)))
     try:
         yield
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{origin} names a file that holds objects other than tensors, which could run code. "
+            "If you trust it, load it yourself and save only its state dict."
+        ) from error
     finally:
         _guards.reset(token)
 
@@ -79,6 +86,11 @@ def resolve_class_name(stock: Callable, cls: type, name: str) -> Tuple[type, Opt
     return found, constructor
 
 
+def load_only_tensors(stock: Callable, *args: Any, **keys: Any) -> Any:
+    """An old `torch.load`, which a registered part may call on a file that a model names."""
+    return stock(*args, **({"pickle_module": TENSOR_PICKLE, **keys} if _guards.get() else keys))
+
+
 def _is_included(name: str) -> bool:
     """Read from the command line, which a training process inherits."""
     parser = argparse.ArgumentParser(add_help=False)
@@ -93,7 +105,7 @@ def check_keys(
     """Refuse what would open, write or run something, unless the user has `given` it anew."""
     replaced = tuple(f"{name}." for name in given)
     for block, key, name in _entries({key: config.get(key) for key in ("model", *READERS)}):
-        is_risky = block[key] and (_NAMES_A_PLACE if is_t5 else _RUNS_CODE).search(name)
+        is_risky = block[key] and (_NAMES_A_PLACE if is_t5 else _WRITES_OR_RUNS).search(name)
         if is_risky and not f"{name}.".startswith(replaced):
             raise InputError(
                 f"{origin} sets {name} in its config.json, which could open other files or run "

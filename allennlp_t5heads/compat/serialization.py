@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, Dict, Optional, Union
 
 import torch
 
+HAS_WEIGHTS_ONLY = "weights_only" in inspect.signature(torch.load).parameters
 _TENSOR_BUILDERS = {
     ("collections", "OrderedDict"),
     ("torch", "Size"),
@@ -28,7 +29,7 @@ class _TensorUnpickler(pickle.Unpickler):
         return partial(super().find_class(module, name))  # so that the file cannot alter it
 
 
-_TENSOR_PICKLE = types.SimpleNamespace(
+TENSOR_PICKLE = types.SimpleNamespace(
     __name__="tensor_pickle",
     Unpickler=_TensorUnpickler,
     load=lambda file, **options: _TensorUnpickler(file, **options).load(),
@@ -40,8 +41,8 @@ def load_tensors(path: Union[str, os.PathLike]) -> Any:
     raises `pickle.UnpicklingError`."""
     with open(path, "rb") as file:
         is_zipped = file.read(4) == b"PK\x03\x04"
-    options: Dict[str, Any] = {"pickle_module": _TENSOR_PICKLE}
-    if "weights_only" in inspect.signature(torch.load).parameters:
+    options: Dict[str, Any] = {"pickle_module": TENSOR_PICKLE}
+    if HAS_WEIGHTS_ONLY:
         # From 2.16, torch's own check refuses the unzipped files that it wrote before 1.6.
         options = {"weights_only": True} if is_zipped else {**options, "weights_only": False}
     return torch.load(os.fspath(path), map_location="cpu", **options)

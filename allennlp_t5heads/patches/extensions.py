@@ -4,6 +4,7 @@ from typing import Any, Callable
 
 from allennlp_t5heads.checkpoints import stored_config
 from allennlp_t5heads.commands import error_exit, ownership, plugins, terminal
+from allennlp_t5heads.compat.serialization import HAS_WEIGHTS_ONLY
 from allennlp_t5heads.patches import reader_roles
 from allennlp_t5heads.patches.mechanism import lend, patch
 
@@ -29,5 +30,7 @@ patch("allennlp.commands.train.archive_model", ownership.archive_model)
 patch("allennlp.models.archival.load_archive", ownership.load_archive)
 patch("allennlp.models.load_archive", ownership.load_archive)
 patch("allennlp.predictors.predictor.load_archive", ownership.load_archive)
+if not HAS_WEIGHTS_ONLY:
+    patch("torch.load", stored_config.load_only_tensors)
 
 patch("allennlp.commands.train.TrainModel.from_partial_objects", reader_roles.build_training)

@@ -251,6 +251,19 @@ def test_another_kind_of_model_unpickles_only_tensors(run):
     assert_refused(run(PREDICT), "objects other than tensors")
 
 
+def test_another_kind_of_model_has_no_part_unpickle_or_write(run, tiny_checkpoint):
+    shutil.rmtree(Path("run", MANIFEST).parent)
+    torch.save({"weight": Touch()}, "other.th")
+    embedder = {"type": "pretrained_transformer", "model_name": str(tiny_checkpoint)}
+    embedders = {"token_embedders": {"a": {**embedder, "override_weights_file": "other.th"}}}
+    model = {"type": "simple_tagger", "text_field_embedder": embedders}
+    store({"model": model, "dataset_reader.serialization_dir": "mark"})
+    assert_refused(run(PREDICT), "dataset_reader.serialization_dir")
+
+    store({"dataset_reader": {"type": "sequence_tagging"}})
+    assert_refused(run(PREDICT), "objects other than tensors")
+
+
 def test_import_packs_nothing_from_outside_the_run(run, tmp_path):
     Path("private").mkdir()
     Path("private/key.txt").write_text("hunter2")

@@ -115,6 +115,8 @@ def test_the_generation_config_is_used_on_request(
         ("--n-best 2", "Add --json"),
         ("--top-p 0.9 --beam-size 2", "top_p asks for sampling"),
         ("--top-p 2", "top_p is 2.0"),
+        ("--beam-size 1001", "from 1 to 1000"),
+        ("--top-k 5 --n-best 1001 --json", "from 1 to 1000"),
         ("--part de", "parts are: none"),
         ("--target-prefixes a b", "3 lines, but 2 target prefixes"),
     ],

@@ -86,7 +86,7 @@ def test_force_does_not_delete_the_base_of_the_model(run_allennlp, tiny_config):
     "command, cause",
     [
         ("predict m.tar.gz typo.jsonl", "typo.jsonl"),
-        ("predict m.tar.gz test.tsv", "test.tsv, line 1"),
+        ("predict m.tar.gz par.en", "par.en, line 1"),
         ("predict m.tar.gz in.jsonl --batch-size 0", "at least 1"),
         ("evaluate m.tar.gz test.tsv --batch-size -2", "at least 1"),
         ("evaluate m.tar.gz typo.tsv", "typo.tsv"),
