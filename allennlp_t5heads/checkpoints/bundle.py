@@ -49,12 +49,12 @@ def read_base_task(location: Location) -> Task:
 
 
 def write_base_task(folder: Path, task: Task) -> None:
-    with new_file(folder / BASE_TASK, force=True) as path:
-        write_json(path, task.to_json())
+    write_json(folder / BASE_TASK, task.to_json())
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    with new_file(path, force=True) as temporary:
+        temporary.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def write_bundle(
