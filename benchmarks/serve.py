@@ -42,11 +42,14 @@ def ctranslate2_batches(tokenizer: Any, work: Path) -> Callable[[List[List[int]]
     model = ctranslate2.Translator(str(_converted_folder(MODEL, work)), intra_threads=threads)
 
     def run(sources: List[List[int]], tell: Tell) -> None:
+        def on_token(step: Any) -> None:
+            tell(step.batch_id, step.token_id, step.is_last)
+
         model.translate_batch(
             list(map(tokenizer.convert_ids_to_tokens, sources)),
             beam_size=1,
             max_decoding_length=MAX_STEPS,
-            callback=lambda step: tell(step.batch_id, step.token_id, step.is_last),
+            callback=on_token,
         )
 
     return run
@@ -160,7 +163,7 @@ async def load(port: int, sources: List[str], clients: int) -> Tuple[float, List
         writer.close()
 
     start = time.perf_counter()
-    await asyncio.gather(*(client() for _ in range(clients)))
+    await asyncio.wait_for(asyncio.gather(*(client() for _ in range(clients))), 120)
     return time.perf_counter() - start, [timings[number] for number in range(len(sources))]
 
 

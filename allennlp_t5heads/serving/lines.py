@@ -6,7 +6,7 @@ from typing import Any, Sequence
 import numpy
 
 from allennlp_t5heads.answers import output_line
-from allennlp_t5heads.decoding.options import OPTIONS
+from allennlp_t5heads.decoding.options import GRAMMARS, OPTIONS
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.serving.calls import Call, Json, Served, option_schemas
 from allennlp_t5heads.serving.readings import Ask, Form, Reading
@@ -29,8 +29,8 @@ class PredictBatch(Call):
     def _ask(self, line: Any) -> Ask:
         if not isinstance(line, dict):
             raise InputError(f'A line is like {{"source": "..."}}, not {reprlib.repr(line)}.')
-        # `choices` is a key of lines already, and so is a field of the task, whatever its name.
-        names = (line.keys() & OPTIONS.keys()) - {"choices", *self.served.fields}
+        # The reader knows these from lines already, as it does a field of the task by any name.
+        names = (line.keys() & OPTIONS.keys()) - {"choices", *GRAMMARS, *self.served.fields}
         record = {key: value for key, value in line.items() if key not in names}
         return Ask(record, {name: line[name] for name in names})
 

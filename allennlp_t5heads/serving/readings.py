@@ -17,13 +17,18 @@ from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.serving import limits
 from allennlp_t5heads.serving.transcript import END, LENGTH, Token, Transcript
 
-STEERING = ("banned", *GRAMMARS)  # options that need tables of the vocabulary
+_STEERING = ("banned", *GRAMMARS)  # options that need tables of the vocabulary
 
 
 class Ask(NamedTuple):
     source: Input
     options: Dict[str, Any]  # over the model's own
     samples: bool = True  # False: not even if the model's own options do
+
+    @property
+    def steers(self) -> bool:
+        keys = [*self.options, *(self.source if isinstance(self.source, dict) else ())]
+        return any(name in keys for name in _STEERING)
 
 
 class Form(NamedTuple):
@@ -118,11 +123,11 @@ class Planner:
                 options = question.requests[0].options
                 outputs += outputs_of(question)
                 _check_outputs(outputs)
-                steerings.add(repr([getattr(options, name) for name in STEERING]))
+                steerings.add(repr([getattr(options, name) for name in _STEERING]))
                 if len(steerings) > limits.STEERINGS:
                     raise InputError(
                         f"A request may hold {limits.STEERINGS} different settings of "
-                        f"{', '.join(STEERING)}. Send the rest in another."
+                        f"{', '.join(_STEERING)}. Send the rest in another."
                     )
                 plans = [self._scheduler.plan(request, seeds) for request in question.requests]
             except InputError as error:

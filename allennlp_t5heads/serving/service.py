@@ -22,7 +22,7 @@ from allennlp_t5heads.serving.batcher import Batcher, Order
 from allennlp_t5heads.serving.calls import Call, Served
 from allennlp_t5heads.serving.limits import Refusal
 from allennlp_t5heads.serving.metrics import Metrics
-from allennlp_t5heads.serving.readings import STEERING, Planner, outputs_of
+from allennlp_t5heads.serving.readings import Planner, outputs_of
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ class Exchange(Response):
 
         self._is_light = len(body) <= _LIGHT_BYTES
         call = await self._run(lambda: self._protocol(_parsed(body), service.served))
-        self._is_light &= all(ask.options.keys().isdisjoint(STEERING) for ask in call.asks)
+        self._is_light &= not any(ask.steers for ask in call.asks)
         readings = await self._run(lambda: service.planner.readings(call.asks, call.form))
         self._take(service.outputs, sum(outputs_of(each.question) for each in readings))
         self._order = order = Order(readings, call.form, self._arrival)
@@ -222,11 +222,12 @@ def _parsed(body: bytes) -> Any:
     return value
 
 
-def _json(value: Any) -> bytes:
-    # ASCII, as some clients take U+2028 in a stream for a line break.
-    return json.dumps(value, separators=(",", ":")).encode()
+def _json(value: Any, as_ascii: bool = False) -> bytes:
+    text = json.dumps(value, ensure_ascii=as_ascii, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")
 
 
 def _events(events: Iterable[Any]) -> bytes:
-    texts = (each.encode() if isinstance(each, str) else _json(each) for each in events)
+    # In ASCII, as some clients take U+2028 for the end of a line.
+    texts = (each.encode() if isinstance(each, str) else _json(each, True) for each in events)
     return b"".join(b"data: %b\n\n" % text for text in texts)
