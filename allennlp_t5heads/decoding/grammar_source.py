@@ -17,8 +17,16 @@ _LARGEST_NUMBER = 2**53  # llguidance holds numbers as doubles
 _MOST = {"properties": 1000, "required": 1000, "patternProperties": 32, "multipleOf": 32}
 _LARGEST_FACTOR = 1000
 _DEEPEST = 100
-# A model may space its JSON as it was taught to, but cannot go on writing spaces.
-_SPACING = {"whitespace_pattern": r" |\n {0,32}|\n\t{1,8}"}
+# A model may space and escape its JSON as it was taught to, but cannot go on writing spaces.
+_STYLE = {
+    "whitespace_pattern": r" |\n {0,32}|\n\t{1,8}",
+    "json_allow_general_unicode_escapes": True,
+}
+# llguidance's dates have 29 February in every year.
+_REAL_DAY = (
+    r"^(\d{4}-(0[13-9]|1\d|02-([01]\d|2[0-8]))"
+    r"|(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-02-29)"
+)
 
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = "items prefixItems additionalItems additionalProperties anyOf oneOf allOf".split()
@@ -84,13 +92,20 @@ def from_schema(text: str) -> Source:
                 del each[key]
             else:
                 _check_keyword(each, key, place, places)
+        if each.get("format") in ("date", "date-time"):
+            each["allOf"] = [*_listed(each.get("allOf")), {"pattern": _REAL_DAY}]
         characters.update(_spelled_out(each))
         patterns = [each.get("pattern"), *_listed(each.get("patternProperties"))]
         classes.update(*(_classes(one) for one in patterns if isinstance(one, str)))
-    whole_schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
-    return Source(
-        f"%json {json.dumps({**whole_schema, 'x-guidance': _SPACING})}", characters, classes
+    # With \u, a free name could spell a listed one, and so escape that one's schema.
+    is_open = any(
+        each.get("patternProperties")
+        or (each.get("properties") and each.get("additionalProperties") is not False)
+        for each in places.values()
     )
+    style = {**_STYLE, "json_allowed_escapes": 'nrbtf\\"' + "u" * (not is_open)}
+    whole = {**(schema if isinstance(schema, dict) else {"allOf": [schema]}), "x-guidance": style}
+    return Source(f"%json {json.dumps(whole)}", characters, classes)
 
 
 def in_required_order(schema: Any) -> Any:

@@ -232,6 +232,22 @@ def test_a_misshapen_schema_is_refused_in_silence_or_followed(writers, capfd):
     assert refused > 200 and capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize(
+    "schema, good, bad",
+    [
+        ({"format": "date"}, '"2024-02-29"', '"2023-02-29"'),
+        ({"format": "date"}, '"2023-12-31"', '"1900-02-29"'),
+        ({"format": "date-time"}, '"2000-02-29T10:00:00Z"', '"2001-02-29T10:00:00Z"'),
+        ({"maxLength": 4}, r'"J\u00f6rg"', r'"J\u00f6rgs"'),
+        ({"properties": {"a": {"type": "null"}}}, '{"b": 1}', r'{"\u0061": 1}'),
+    ],
+)
+def test_dates_are_real_and_escapes_count_as_their_characters(writers, schema, good, bad):
+    options = SearchOptions().updated(json_schema=schema)
+    conforms = grammar.grammar_for(writers["t5"].model.tokenizer, options).matches
+    assert conforms(good) and not conforms(bad)
+
+
 def test_references_and_remarks_are_read(writers):
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
