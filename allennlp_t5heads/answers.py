@@ -13,7 +13,7 @@ import torch
 
 from allennlp_t5heads.data.documents import Document
 from allennlp_t5heads.data.pairs import Prompt
-from allennlp_t5heads.data.records import ClassNumber
+from allennlp_t5heads.data.records import ClassNumber, unused_name
 from allennlp_t5heads.decoding.jobs import Job, Output, Request
 from allennlp_t5heads.decoding.notices import problems_of
 from allennlp_t5heads.decoding.options import SearchOptions
@@ -159,10 +159,7 @@ def output_line(fields: Mapping[str, Any], about: Mapping[str, Any]) -> Dict[str
     line = dict(about.get("carried") or {})
     for key in FIELDS:
         if fields.get(key) is not None:
-            name, number = key, 1
-            while name in line:
-                number += 1
-                name = f"{key}_{number}"
+            name = unused_name(key, line)
             if name != key:
                 _say_renamed(key, name)
             line[name] = fields[key]

@@ -84,6 +84,10 @@ def run(args: argparse.Namespace) -> None:
         if args.part is not None and args.part not in reader.task.parts:
             names = ", ".join(reader.task.parts) or "none"
             raise InputError(f"--part is {args.part!r}, but the model's parts are: {names}.")
+        if args.part is not None and args.prefix is not None:
+            parts = reader.keys["parts"]
+            parts[args.part]["source_prefix"] = args.prefix
+            reader = predictor.reader = reader.updated(parts=parts)
         reader = _for_this_table(reader, args) if has_rows else reader
         # A line that the task cannot read should cost no work.
         count = None if args.input == "-" else sum(1 for _ in _pairs(args, reader))

@@ -22,6 +22,7 @@ from allennlp_t5heads.data.records import (
     read_records,
     targets_at,
     texts_at,
+    unused_name,
 )
 from allennlp_t5heads.data.tables import TABLE_EXTENSIONS, Row, Table, is_table
 from allennlp_t5heads.errors import InputError
@@ -302,8 +303,12 @@ class FileFormat:
 
 
 def _cells(header: Optional[Row], row: Row) -> Cells:
-    numbers = ((name, i, row.number(i)) for i, name in enumerate(header.cells if header else ()))
-    return Cells((name, row.cell(i) if own is None else own) for name, i, own in numbers if name)
+    cells: Dict[str, Any] = {}
+    for index, name in enumerate(header.cells if header else ()):
+        if name:
+            number, name = row.number(index), unused_name(name, cells) if name in cells else name
+            cells[name] = row.cell(index) if number is None else number
+    return Cells(cells)
 
 
 def _layout(table: Table, columns: Columns, first: Entry) -> str:

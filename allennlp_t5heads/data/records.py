@@ -4,8 +4,8 @@ import json
 import re
 from contextlib import suppress
 from decimal import Decimal
-from itertools import islice
-from typing import IO, Any, Dict, Iterator, List, Optional, Sequence, Tuple, Union
+from itertools import count, islice
+from typing import IO, Any, Container, Dict, Iterator, List, Optional, Sequence, Tuple, Union
 
 import ijson
 
@@ -67,6 +67,12 @@ class Cells(dict):
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """The name, or the first of NAME_2, NAME_3 and so on that is free."""
+    names = (name if number == 1 else f"{name}_{number}" for number in count(1))
+    return next(name for name in names if name not in taken)
 
 
 def read_records(path: PathLike, encoding: str) -> Records:

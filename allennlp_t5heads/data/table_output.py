@@ -10,13 +10,19 @@ import logging
 import re
 import sys
 from contextlib import contextmanager, suppress
-from itertools import count, islice, repeat
-from typing import IO, Any, Container, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
+from itertools import islice, repeat
+from typing import IO, Any, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 from allennlp_t5heads.data import workbooks
 from allennlp_t5heads.data.formats import FileFormat
 from allennlp_t5heads.data.lines import DEFAULT_ENCODING, bare, extension, stored_lines
-from allennlp_t5heads.data.records import RECORD_EXTENSIONS, as_json, json_form, read_records
+from allennlp_t5heads.data.records import (
+    RECORD_EXTENSIONS,
+    as_json,
+    json_form,
+    read_records,
+    unused_name,
+)
 from allennlp_t5heads.data.tables import DELIMITED_EXTENSIONS, TABLE_EXTENSIONS, Row, Table
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
@@ -178,21 +184,16 @@ def _as_records(table: Table, header: Optional[Row], rows: Iterable[Tuple[Row, A
     for row, text in rows:
         values = table.exact_cells(row)
         for index in range(len(names), max(row.width, header.width if header else 1)):
-            names.append(_unused(header.cell(index) if header else str(index), names))
+            names.append(unused_name(header.cell(index) if header else str(index), names))
         if row.width or len(names) == 1:
             yield dict(zip(names, [*values, *repeat(None, len(names))])), text
 
 
 def _new_name(names: Iterable[str]) -> str:
-    name = _unused("prediction", {name.casefold() for name in names})
+    name = unused_name("prediction", {name.casefold() for name in names})
     if name != "prediction":
         logger.warning(f"The table has a column `prediction`, so the new one is `{name}`.")
     return name
-
-
-def _unused(name: str, taken: Container[str]) -> str:
-    names = (name if number == 1 else f"{name}_{number}" for number in count(1))
-    return next(name for name in names if name not in taken)
 
 
 def _as_text(value: Any) -> str:

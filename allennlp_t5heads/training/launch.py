@@ -16,6 +16,7 @@ from allennlp.data.vocabulary import NAMESPACE_PADDING_FILE
 from allennlp.training.util import make_vocab_from_params
 
 from allennlp_t5heads.checkpoints.opening import read_task
+from allennlp_t5heads.checkpoints.stored_config import as_block
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, new_file
@@ -50,6 +51,7 @@ def train_run(
     with run.locked():
         _inherit_max_steps(config.params, run.read_json("config.json") if recover else None)
         if not recover:
+            _refuse_to_lose_task(config.params)
             make_empty(run.folder, force)
         elif not _can_go_on(run, config.params):
             logger.info("This run has already finished.")
@@ -82,6 +84,23 @@ def _inherit_max_steps(config: Dict[str, Any], earlier: Optional[Dict[str, Any]]
             task = read_task(model["model_name"])
             limits = [task.part(name).target_max_tokens or 0 for name in (None, *task.parts)]
             block["max_steps"] = max(limits) or None
+
+
+def _refuse_to_lose_task(config: Dict[str, Any]) -> None:
+    """The reader takes the task from its own `model_name`, which may be only the model's base."""
+    model, reader = (as_block(config.get(key)) for key in ("model", "dataset_reader"))
+    names = model.get("archive_file") or model.get("model_name"), reader.get("model_name")
+    if all(names) and names[0] != names[1] and model.get("load_weights", True):
+        try:
+            own, read = (read_task(name).under_config(config).to_json() for name in names)
+        except InputError:
+            return  # Whatever opens the model will say what is wrong with it.
+        for key in ("source_prefix", "source_template", "target_labels", "parts"):
+            if own[key] and own[key] != read[key]:
+                raise InputError(
+                    f"The run would drop the `{key}` of {names[0]}. To keep its task, give "
+                    f"dataset_reader.model_name that name too. If not, set dataset_reader.{key}."
+                )
 
 
 def _train_in_ready_folder(config: Params, folder: Path, flags: Dict[str, Any]) -> None:

@@ -115,6 +115,11 @@ def test_columns_by_name_or_number_and_several_references(write):
     assert read(path, source_field=1, target_fields=[2, 3])[1:] == expected
 
 
+def test_columns_of_one_name_are_all_carried(write):
+    (entry,) = FileFormat().read(write("a.csv", "source,n,n\na,1,2\n"), needs_targets=False)
+    assert entry.others == {"n": "1", "n_2": "2"}
+
+
 def test_a_header_is_looked_for_in_ten_rows_only(write):
     assert read(write("a.tsv", "title\n" * 9 + "source\ttarget\nc\td")) == [("c", ["d"])]
     assert len(read(write("b.tsv", "a\tb\n" * 10 + "source\ttarget\nc\td"))) == 12
