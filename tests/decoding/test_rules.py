@@ -149,7 +149,7 @@ def test_options_that_leave_no_output_are_named(predictor, options, message):
 def test_classify_is_the_softmax_of_scores_and_encodes_once(
     make_checkpoint, family, most_rows, monkeypatch
 ):
-    monkeypatch.setattr(choices, "_MOST_ROWS", most_rows)
+    monkeypatch.setattr(choices, "MOST_ROWS", most_rows)
     predictor, encoded = T5HeadsPredictor.load(make_checkpoint(family)), []
     expected = torch.tensor([predictor.score([text] * 5, CHOICES) for text in TEXTS]).softmax(1)
     predictor.model.t5.encoder.register_forward_pre_hook(lambda _, rows: encoded.append(rows[0]))
