@@ -59,7 +59,8 @@ def train_run(
         for name, content in (files or {}).items():
             path = run.folder / name
             if not path.exists():
-                path.write_bytes(content)
+                with new_file(path) as temporary:  # A part of it would pass for other data.
+                    temporary.write_bytes(content)
             elif path.read_bytes() != content:
                 raise InputError(f"This run began with other data, in {path}. Start a new one.")
         _check_data(run, config.params)
