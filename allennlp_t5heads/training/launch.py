@@ -93,7 +93,7 @@ def _refuse_to_lose_task(config: Dict[str, Any]) -> None:
     names = model.get("archive_file") or model.get("model_name"), reader.get("model_name")
     if all(names) and names[0] != names[1] and model.get("load_weights", True):
         try:
-            own, read = (read_task(name).under_config(config).to_json() for name in names)
+            own, read = (read_task(str(n)).under_config(config).to_json() for n in names)
         except InputError:
             return  # Whatever opens the model will say what is wrong with it.
         for key in ("source_prefix", "source_template", "target_labels", "parts"):

@@ -126,6 +126,25 @@ def test_a_new_run_keeps_the_task(run, answers, base):
     assert answers("new/model.tar.gz") == EXPECTED["predictions"]
 
 
+@pytest.mark.parametrize("kind", ["t5heads", "from_archive"])
+def test_a_reader_of_another_model_cannot_drop_the_task(run_allennlp, tiny_config, tmp_path, kind):
+    key = "archive_file" if kind == "from_archive" else "model_name"
+    model = json.dumps({"model": {"type": kind, key: str(ARCHIVE)}})
+    result = run_allennlp("train", tiny_config(tmp_path), "-s", "new", "-o", model)
+    assert "drop the `source_prefix`" in result.stderr and "reader.model_name" in result.stderr
+
+
+def test_a_prefix_replaces_that_of_the_part_beside_it(run):
+    def found(*flags):
+        return run("t5heads", "generate", ARCHIVE, "in.txt", "--json", *flags).stdout
+
+    Path("in.txt").write_text("a is b\n")
+    own, same, other = (
+        ["--part", "match", *flag] for flag in ([], ["--prefix=is it "], ["--prefix="])
+    )
+    assert found(*own) == found(*same) != found(*other)
+
+
 def test_import_replaces_only_the_prefix(run):
     run("t5heads", "import", ARCHIVE, "new.tar.gz", "--prefix", "")
     assert read_task("new.tar.gz") == TASK.updated({"source_prefix": ""})

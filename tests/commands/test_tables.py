@@ -140,6 +140,13 @@ def test_a_named_class_comes_back_as_its_number(run_allennlp, tiny_checkpoint, t
     assert all(names[row["predicted_label"]] == row["prediction"] for row in rows)
 
 
+def test_predict_takes_a_json_array(run_allennlp, tiny_archive, expected, tmp_path):
+    (tmp_path / "in.json").write_text(json.dumps([{"source": FIRST, "id": 7}], indent=1))
+    run_allennlp("predict", tiny_archive, tmp_path / "in.json", "--output-file", tmp_path / "out")
+    line = json.loads((tmp_path / "out").read_text(encoding="utf-8"))
+    assert (line["id"], line["predicted_text"]) == (7, expected[1][3])
+
+
 def test_lines_become_a_table_and_a_table_is_printed(
     run_allennlp, tiny_archive, expected, tmp_path
 ):

@@ -17,7 +17,8 @@ from tqdm import tqdm
 from allennlp_t5heads.answers import Answer
 from allennlp_t5heads.commands import answering, terminal
 from allennlp_t5heads.commands.stock.shared import files_read, open_model, output_file
-from allennlp_t5heads.data.lines import extension, read_lines
+from allennlp_t5heads.data.lines import DEFAULT_ENCODING, extension, read_lines
+from allennlp_t5heads.data.records import json_form
 from allennlp_t5heads.data.table_output import JSON_EXTENSIONS, holds_rows, write_records
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.errors import InputError
@@ -79,7 +80,11 @@ def _use_table_flags(args: argparse.Namespace, predictor: Predictor) -> bool:
             raise InputError("--source-field, --sheet and --quoting need the t5heads predictor.")
         return False
     writes_table = _is_table(args.output_file)
-    args.use_dataset_reader |= _is_table(args.input_file)
+    path = os.path.expanduser(args.input_file)
+    is_json = extension(path) in JSON_EXTENSIONS and os.path.isfile(path)
+    if not args.use_dataset_reader:
+        is_whole = is_json and json_form(path, DEFAULT_ENCODING) != "lines"
+        args.use_dataset_reader = is_whole or _is_table(path)
     keys = {"strict": True} if writes_table else {}
     predictor.reader = answering.table_reader(predictor.reader, args, **keys)
     if has_flags or isinstance(predictor._dataset_reader, type(predictor.reader)):
