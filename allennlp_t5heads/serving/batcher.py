@@ -127,5 +127,10 @@ class Batcher:
     def _tell(self) -> None:
         """One call for all, as each wakes the other thread."""
         if self._changed:
-            events, self._changed = [order.changed for order in self._changed], []
-            self._loop.call_soon_threadsafe(lambda: [event.set() for event in events])
+            self._loop.call_soon_threadsafe(_wake, self._changed)
+            self._changed = []
+
+
+def _wake(orders: List[Order]) -> None:
+    for order in orders:
+        order.changed.set()

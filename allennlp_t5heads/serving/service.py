@@ -7,7 +7,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, Callable, Iterable, Optional, Tuple, Type
+from typing import Any, Callable, Iterable, List, Optional, Tuple, Type
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -170,7 +170,7 @@ class Exchange(Response):
         sent, is_done = [0] * len(order.readings), False
         while not is_done:
             is_done = await self._is_done(order)
-            events = []
+            events: List[Any] = []
             for index, reading in enumerate(order.readings):
                 count, finish = reading.followed.progress
                 if count > sent[index]:

@@ -12,6 +12,8 @@ from huggingface_hub.errors import ValidationError
 from support.checkpoints import reference_model
 from support.texts import SENTENCES
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on completions
+
 TEXT = SENTENCES[4]
 DOCUMENT = "translate English to German: The water is cold. She opens it.\n\n  Good morning.\n"
 
