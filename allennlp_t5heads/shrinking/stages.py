@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from itertools import islice
 from pathlib import Path
@@ -30,7 +31,8 @@ from allennlp_t5heads.training.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 # A source costs the teacher about half of what learning it costs, so this leaves one pass.
-_TEACHERS_SHARE = 1 / 3
+_TEACHERS_SHARE = 1 / 3  # of the time that resizing leaves
+_SPARE = 0.02  # of the minutes, for the program to start and end in
 # A step takes the sources that the teacher answers in a share of the time: (share, least, most).
 _COUNTS = {
     "timed": (0.005, 8, 64),
@@ -127,14 +129,20 @@ class Shrinking:
         order, progress = self.order, self._progress
         if "sizes" not in progress:
             self._plan(original, teacher, held_out, validation)
-        self._ask(teacher, sources)
+        if not self._paths["student"].exists():
+            self._ask(teacher, sources[: self._count("calibration")], math.inf)
+            pairs = [lesson[:2] for lesson in read_lessons(self._paths["train"])]
+            examples = Examples.of_ids(original, pairs, teacher.model.t5.device)
+            logger.info("Resizing, with %d of the original's answers.", len(pairs))
+            student = resize(original, examples, progress["sizes"], order.head_sizes, order.refit)
+            write_archive(student, self._paths["student"])
+        if "deadline" not in progress:
+            self._save(
+                deadline=self._spent() + _TEACHERS_SHARE * self._left(), sources=len(sources)
+            )
+        self._ask(teacher, sources, progress["deadline"])
+        student, seconds = read_checkpoint(self._paths["student"]), max(self._left(), 1e-3)
         lessons = list(read_lessons(self._paths["train"]))
-        pairs = [lesson[:2] for lesson in lessons[: self._count("calibration")]]
-        examples = Examples.of_ids(original, pairs, teacher.model.t5.device)
-        student = resize(original, examples, progress["sizes"], order.head_sizes, order.refit)
-        write_archive(student, self._paths["student"], force=True)
-
-        seconds = max(60 * order.minutes - self._spent() - progress["closing"], 1e-3)
         if seconds < 6 * order.minutes:
             logger.warning("Hardly any time is left to train in. Give more --minutes.")
         a_pass = _TRAINING_COST * progress["source_seconds"] * progress["answered"]
@@ -144,7 +152,7 @@ class Shrinking:
             with self._paths["train"].open("ab") as file:
                 file.write(as_lines(more))
             lessons += more
-        logger.info("Teaching %s examples for %.1f minutes.", f"{len(lessons):,}", seconds / 60)
+        logger.info(f"Teaching {len(lessons):,} examples for {seconds / 60:.1f} minutes.")
         longest = max(len(ids) for lesson in lessons for ids in lesson[:2])
         config = teaching.teaching_config(
             student, self._paths, seconds, longest, order.devices, dropout=repeats
@@ -189,23 +197,22 @@ class Shrinking:
             bytes=0,
         )
 
-    def _ask(self, teacher: T5HeadsPredictor, sources: List[Pair]) -> None:
-        """Until the sources or the teacher's time run out."""
-        progress, limit = self._progress, 60 * self.order.minutes * _TEACHERS_SHARE
-        count = self._count("between saves")
+    def _ask(self, teacher: T5HeadsPredictor, sources: List[Pair], deadline: float) -> None:
+        """Go on from the last saved answer, until the sources or the time run out."""
+        progress, count = self._progress, self._count("between saves")
         bar = tqdm(None, "Answers", len(sources), False, initial=progress["answered"], disable=None)
         with self._paths["train"].open("ab") as file, bar:
             file.truncate(progress["bytes"])  # A kill may have left half a line.
             for start in range(progress["answered"], len(sources), count):
-                if start and self._spent() > limit:
-                    logger.info("The time sufficed for %d of the %d sources.", start, len(sources))
+                if self._spent() > deadline:
+                    logger.info(f"The time sufficed for {start:,} of the {len(sources):,} sources.")
                     return
                 chunk = sources[start : start + count]
                 size = progress["bytes"] + file.write(
                     as_lines(teaching.lessons_for(teacher, chunk))
                 )
                 file.flush()
-                self._save(answered=start + len(chunk), bytes=size, sources=len(sources))
+                self._save(answered=start + len(chunk), bytes=size)
                 bar.update(len(chunk))
 
     def outcome(self) -> Outcome:
@@ -255,6 +262,10 @@ class Shrinking:
         share, least, most = _COUNTS[step]
         affordable = share * 60 * self.order.minutes / self._progress["source_seconds"]
         return min(max(int(affordable), least), most)
+
+    def _left(self) -> float:
+        """Seconds until training must end."""
+        return 60 * self.order.minutes * (1 - _SPARE) - self._progress["closing"] - self._spent()
 
     def _spent(self) -> float:
         return time.monotonic() - self._began

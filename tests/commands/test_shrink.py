@@ -168,6 +168,26 @@ def test_labels_are_taught_from_the_data_by_the_clock(tiny_archive, tmp_path, ti
     assert json.loads((folder / "metrics.json").read_text())["best_epoch"] == 3
 
 
+def test_parts_keep_their_tasks_and_train_finishes_the_run(
+    tiny_archive, sources, tmp_path, ticks, monkeypatch
+):
+    old = read_checkpoint(tiny_archive)
+    parts = {"cat": {"source_prefix": "cat "}, "dog": {"source_prefix": "dog "}}
+    old = old.replace(task=old.task.updated({"parts": parts}))
+    write_archive(old, tmp_path / "old.tar.gz")
+    folder, data = tmp_path / "run", json.dumps(dict.fromkeys(parts, str(sources)))
+    arguments = command(tmp_path / "old.tar.gz", folder, data, 8, *SIZES, "--json")
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "train_run", lambda *args, **flags: exit(0))
+        succeeds(*arguments)
+    succeeds("train", folder / "config.json", "-s", folder, "--recover")
+    report = json.loads(succeeds(*arguments, "--recover").stdout)
+    assert {"cat_bleu", "dog_bleu"} <= set(report["scores"]) and report["passes"] > 0
+    assert read_checkpoint(folder / "model.tar.gz").task == old.task
+    for lesson in read_lessons(folder / "teaching" / "train.lessons"):
+        assert [lesson.source_ids] == old.tokenizer.encode([f"{lesson.part} {lesson.source}"])
+
+
 def test_several_processes(tiny_archive, sources, tmp_path):
     arguments = command(tiny_archive, tmp_path / "run", sources, 0.1, *SIZES, "--json")
     result = allennlp_command(*arguments, "--devices", -1, -1)
