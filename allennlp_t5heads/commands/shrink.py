@@ -76,15 +76,13 @@ def run(args: argparse.Namespace) -> None:
         devices,
         parse_overrides(args.overrides, {}),
     )
-    shrinking, streams = Shrinking(order, args.folder), (sys.stdout, sys.stderr)
+    shrinking = Shrinking(order, args.folder)
     try:
         with redirect_stdout(sys.stderr if args.json else sys.stdout):
             shrinking.train(args.recover, args.force, include_package=args.include_package)
     except (KeyboardInterrupt, SigTermReceived):
         logger.info("To go on, give the same command with --recover, and without --force.")
         raise
-    finally:
-        sys.stdout, sys.stderr = streams
     found, archive = shrinking.outcome(), args.folder / "model.tar.gz"
     report = {
         "archive": str(archive),

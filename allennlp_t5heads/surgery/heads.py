@@ -100,12 +100,12 @@ def sizes_of(checkpoint: Checkpoint) -> Dict[str, int]:
         if site != "encoder" and hasattr(attention, part)
     )
     return {
-        "encoder_layers": geometry.num_encoder_layers,
-        "decoder_layers": geometry.num_decoder_layers,
-        "feedforward_size": geometry.feedforward_size,
         "num_heads": len(all_heads(geometry)),
         "head_size": geometry.attention_head_size,
         "value_size": geometry.value_size,
+        "encoder_layers": geometry.num_encoder_layers,
+        "decoder_layers": geometry.num_decoder_layers,
+        "feedforward_size": geometry.feedforward_size,
         "attention_parameters": parameters["attention"],
         "parameters": parameters["total"],
         "cache_bytes": cached * _FLOAT32_BYTES,
