@@ -93,8 +93,10 @@ def test_bfloat16_trains_float32_weights(train, tiny_archive, tmp_path):
     train(precision="bfloat16")
     wide = json.loads(tiny_archive.with_name("metrics.json").read_text())["validation_loss"]
     assert metrics_of(tmp_path)["validation_loss"] == pytest.approx(wide, rel=0.05)
-    model = T5HeadsPredictor.load(tmp_path / "run" / "model.tar.gz").model
+    model = T5HeadsPredictor.load(tmp_path / "run" / "model.tar.gz", precision="float32").model
     assert {str(weight.dtype) for weight in model.parameters()} == {"torch.float32"}
+    weight = model.t5.decoder.blocks[0].self_attention.output.weight
+    assert not weight.bfloat16().float().equal(weight)
 
 
 def test_data_past_a_position_table_is_refused_before_training(train):

@@ -148,7 +148,7 @@ class Engine:
         return hidden
 
     def _cover(self, cache: SourceCache, column: int) -> None:
-        while column >= len(cache.pages) * self._library.page:
+        while column >= len(cache.page_addresses) * self._library.page:
             size = self._library.page * self._weights.entries["own"]
             free = self._free_pages
             cache.pages.append(free.pop() if free else aligned(size, self._weights.cache_type))

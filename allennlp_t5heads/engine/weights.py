@@ -5,7 +5,7 @@ Only a weight that is needed in another form is copied, and the copy is kept whi
 """
 
 import threading
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
 import numpy
 import torch
@@ -19,6 +19,7 @@ from allennlp_t5heads.layers.norms import LayerNorm, RmsNorm
 from allennlp_t5heads.layers.precision import without_autocast
 from allennlp_t5heads.modules.block import ACTIVATIONS, Block, FeedForward, Sublayer
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
+from allennlp_t5heads.modules.positions import Positions
 from allennlp_t5heads.modules.stack import Stack
 
 _MOST_INPUTS = 1 << 16  # of a matrix, so that its sums of integers fit in 32 bits
@@ -34,14 +35,19 @@ def _require(condition: Any) -> None:
         raise UnsupportedError
 
 
+def _require_own(part: Any, kind: type, *methods: str) -> None:
+    """That neither a subclass nor an assignment has replaced these methods."""
+    for name in methods:
+        _require(getattr(getattr(part, name), "__func__", None) is getattr(kind, name))
+
+
 class Copies:
     """What one module's searches share."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.kept: Dict[
-            Tuple[int, str], Any
-        ] = {}  # by layer and purpose: a fingerprint, and a copy
+        # By layer and purpose: a fingerprint, and a copy.
+        self.kept: Dict[Tuple[int, str], Any] = {}
 
 
 class Weights:
@@ -61,9 +67,12 @@ class Weights:
         self.entries = {"encoder": 0, "own": 0, "cross": 0}
         self.cache_type = numpy.float32 if precision == "float32" else numpy.uint16
         self._arrays: List[numpy.ndarray] = []  # all that the structs point to
+        self._rounded: Set[Optional[int]] = set()  # the blocks' integer formats; None for floats
+        _require_own(module, EncoderDecoder, "encode", "logits", "scale_output")
         with copies.lock, torch.no_grad(), without_autocast(module.device):
             self._old, self._copies = copies.kept, {}  # type: ignore[var-annotated]
             self.encoder, self.decoder = self._stack(module.encoder), self._stack(module.decoder)
+            _require(len(self._rounded) == 1)  # Several matrices read one rounding of their input.
             self.tables = [self._table(stack) for stack in (module.encoder, module.decoder)]
             self.output = self._output(module, vocabulary)
             copies.kept = self._old = self._copies
@@ -90,11 +99,14 @@ class Weights:
 
     def _stack(self, stack: Any) -> Any:
         _require(is_plain(stack, Stack) and not stack.training and len(stack.blocks))
-        _require(not has_hooks(stack.positions))
+        _require(is_plain(stack.positions, Positions))
         layers, bias = (c.Layer * len(stack.blocks))(), None
         for layer, block in zip(layers, stack.blocks):
-            # Gradient checkpointing replaces a block's `forward`, and has no part in decoding.
             _require(type(block) is Block and not has_hooks(block))
+            # Gradient checkpointing replaces a block's `forward`, and has no part in decoding.
+            wrapper = getattr(block.forward, "func", None)
+            if getattr(wrapper, "__name__", None) != "_checkpointed_forward":
+                _require_own(block, Block, "forward")
             first, *middle, last = block.layer
             _require(len(middle) == (stack.side == "target"))
             bias = self._bias_table(first.self_attention, bias)
@@ -115,6 +127,7 @@ class Weights:
 
     def _norms(self, sublayer: Any) -> Tuple[Any, Any]:
         _require(type(sublayer) is Sublayer and not sublayer.training)
+        _require_own(sublayer, Sublayer, "enter", "leave")
         norm = self._norm(sublayer.layer_norm)
         return (norm, c.Norm()) if sublayer.norm_first else (c.Norm(), norm)
 
@@ -191,11 +204,14 @@ class Weights:
         self.widest = max(self.widest, inputs, outputs)
         held = getattr(getattr(layer, "weight", None), "dtype", None)
         if self.precision == "float32" or held != torch.float32:
-            return self._described(self._merged(layer), outputs, inputs)
-        narrow = self._copy(
-            layer, self.precision, lambda: narrowed(layer, self.precision, self.library)
-        )
-        return self._described(narrow, outputs, inputs)
+            stand_in = self._merged(layer)
+        else:
+            stand_in = self._copy(
+                layer, self.precision, lambda: narrowed(layer, self.precision, self.library)
+            )
+        matrix = self._described(stand_in, outputs, inputs)
+        self._rounded.add(matrix.format if matrix.scales else None)
+        return matrix
 
     def _merged(self, layer: Any) -> Any:
         base, adapters = _base_and_adapters(layer)

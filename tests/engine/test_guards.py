@@ -7,9 +7,11 @@ import tracemalloc
 import numpy
 import pytest
 import torch
+from allennlp.nn.checkpoint import CheckpointWrapper
 
 from allennlp_t5heads import T5HeadsPredictor
 from allennlp_t5heads.engine.rows import Row
+from allennlp_t5heads.layers.linear import Linear
 from support.texts import SENTENCES
 
 
@@ -54,6 +56,35 @@ def test_a_misshapen_weight_never_reaches_the_engine(predictor):
         assert predictor.kernels == "torch", name
         weight.data = whole
     assert predictor.kernels != "torch"
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["encode", "logits", "encoder.blocks.1.forward", "decoder.blocks.0.layer.1.leave"],
+)
+def test_a_replaced_method_is_called(predictor, method):
+    path, _, name = method.rpartition(".")
+    part, calls = predictor.model.t5.get_submodule(path), []
+    own = getattr(part, name)
+    setattr(part, name, lambda *arguments: calls.append(name) or own(*arguments))
+    predictor.generate(SENTENCES[:1], max_steps=2)
+    assert calls
+
+
+@pytest.mark.parametrize("wrapper", ["torch", "fairscale"])
+def test_gradient_checkpointing_keeps_the_engine(predictor, wrapper):
+    predictor.model.t5.wrap_blocks(CheckpointWrapper.by_name(wrapper)())
+    assert predictor.kernels != "torch"
+
+
+def test_a_float_layer_among_integer_ones_changes_no_score(tiny_checkpoint):
+    predictor = T5HeadsPredictor.load(tiny_checkpoint, precision="int8")
+    before = predictor.score(SENTENCES[:2], SENTENCES[:2])
+    predictor.model.precision = "float32"
+    attention = predictor.model.t5.decoder.blocks[0].self_attention
+    weight, attention.key = attention.key.restored(), Linear(*attention.key.shape[::-1], bias=False)
+    attention.key.weight.data = weight
+    assert predictor.score(SENTENCES[:2], SENTENCES[:2]) == pytest.approx(before, rel=0.02)
 
 
 def test_running_out_of_memory_is_a_memory_error(predictor):
