@@ -14,8 +14,19 @@ _LANGUAGES = dict(
     german:de greek:el hindi:hi italian:it polish:pl portuguese:pt russian:ru slovak:sk spanish:es
     """.split()
 )
-_LINE = regex.compile(r"[^\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
+_LINE = regex.compile(r"[^\t\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
+_PARAGRAPH = regex.compile(r"(?<![^\r\n])(?:[ \t>]*+[^\s>][^\r\n]*+(?:\r\n?|\n)?)++")
+_BREAK = regex.compile(r"((?<![ \t])[ \t]*+(?:\r\n?|\n)[ \t>]*+)")
+_ITEM = regex.compile(r"[ \t>]*+(?:(?:[-*+\u2022\u2013\u2014]|\(?(?:\d{1,2}|[a-z])[.)])\s|[#|])")
+_HEADING_OR_ROW = regex.compile(r"[ \t>]*+[#|]")
+_ENDED = regex.compile(r"[\p{Sentence_Terminal}:\uff1a][\p{Pe}\p{Pf}\p{Pi}\"']*$")
+_END_WITHIN = regex.compile(r"\p{Ll}{2}[.!?] +\p{Lu}")
+_UNCAPITALISED = regex.compile(r"\P{L}{0,2}[\p{Ll}\p{Lo}]")
+_FIRST_WORD = regex.compile(r"\S{0,20}")
+_NO_SPACE = regex.compile(r"(?<=\p{L}-|[\p{Han}\p{Hiragana}\p{Katakana}\u3001\u30fc\uff0c])")
+_NARROWEST_WRAP, _WIDEST_VERSE = 40, 60  # characters
 _MARGIN = regex.compile(r"(?:\s|[-*#>\u2022]+\s)*+")  # indentation, and a list's marks
+_ITEM_LETTER = regex.compile(r" *+\(?[a-z]\)(?!\S)|")
 _LETTER = regex.compile(r"\p{L}")
 _QUOTE = regex.compile('["\u201c\u201d\u201e\xab\xbb]')
 # sentencex would read these as abbreviations, as in "without me. Sorry", for Maine.
@@ -51,19 +62,53 @@ def split(
 ) -> Tuple[List[str], List[str]]:
     """The sentences, in pieces that `fit`, and the gaps around them. Together they are the text.
 
-    A line break ends a sentence. What has no letter, such as a list's number, is part of a gap.
-    `language` is an English name.
+    A tab or a line break ends a sentence, unless prose is wrapped there. What has no letter, such
+    as a list's number, is part of a gap. `language` is an English name.
     """
     spans: List[Span] = []
     language = _LANGUAGES.get(language.lower(), "en")
-    for line in _LINE.finditer(text):
-        start = line.start()
-        for end in _sentence_ends(line[0], language):
-            spans += _pieces(text, start, line.start() + end, fits or bool)
-            start = line.start() + end
+    flowing = _PARAGRAPH.sub(lambda paragraph: _flowing(paragraph[0]), text)
+    for line in _LINE.finditer(flowing):
+        first = start = line.start() + _ITEM_LETTER.match(line[0]).end()
+        for end in _sentence_ends(flowing[first : line.end()], language):
+            spans += _pieces(flowing, start, first + end, fits or bool)
+            start = first + end
     edges = [0, *(edge for span in spans for edge in span), len(text)]
     gaps = [text[start:end] for start, end in zip(edges[::2], edges[1::2])]
     return [text[start:end] for start, end in spans], gaps
+
+
+def unwrapped(sentence: str) -> str:
+    """On one line. After a hyphen, or in a script without spaces, a break leaves no space."""
+    return _BREAK.sub(lambda at: "" if _NO_SPACE.match(sentence, at.start()) else " ", sentence)
+
+
+def _flowing(paragraph: str) -> str:
+    """With spaces in place of the breaks that only wrap it, so that every character stays put."""
+    parts = _BREAK.split(paragraph)
+    lines, breaks = list(filter(None, parts[::2])), parts[1::2]
+    ends_within = bool(_END_WITHIN.search(paragraph))
+    if len(lines) < 2 or not (ends_within or any(map(_ENDED.search, lines))):  # a bare list
+        return paragraph
+    margins = [_MARGIN.match(lines[0])[0], *breaks]
+    width, capitalised = max(map(len, lines)), []
+    # Every line of verse has a capital. Where every line of prose has one, it needs another sign.
+    is_prose = width > _WIDEST_VERSE and (ends_within or (len(lines) == 2 and lines[0][-1] != ","))
+    for number, (line, following) in enumerate(zip(lines, lines[1:])):
+        needed = len(margins[number]) + len(line) + 1 + len(_FIRST_WORD.match(following)[0])
+        is_apart = _ITEM.match(following) or _HEADING_OR_ROW.match(line)
+        is_apart = is_apart or margins[number].count(">") != breaks[number].count(">")
+        if is_apart or needed < _NARROWEST_WRAP:
+            continue
+        if not _UNCAPITALISED.match(following):
+            # A full stop may be that of "Dr.", which is for sentencex to say.
+            if needed > 0.9 * width and (line.endswith(".") or not _ENDED.search(line)):
+                capitalised.append(number)
+        elif not _ENDED.search(line):
+            is_prose, parts[2 * number + 1] = True, " " * len(breaks[number])
+    for number in capitalised if is_prose else ():
+        parts[2 * number + 1] = " " * len(breaks[number])
+    return "".join(parts)
 
 
 def _sentence_ends(line: str, language: str) -> Iterator[int]:

@@ -8,7 +8,7 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence
 from allennlp.data import Field
 
 from allennlp_t5heads.data.corruption import SpanCorruption
-from allennlp_t5heads.data.documents import Document, split
+from allennlp_t5heads.data.documents import Document, split, unwrapped
 from allennlp_t5heads.data.encoding import TOKEN_LIMIT, Encoded, SideEncoder
 from allennlp_t5heads.data.fields import TextInstance, TokenIdsField, UnsizedMetadataField
 from allennlp_t5heads.data.formats import Entry, FileFormat
@@ -149,9 +149,11 @@ class Part:
             return len(self.tokenizer.encode([before + piece + after])[0]) <= limit
 
         sentences, gaps = split(text, language, fits)
-        if sentences in ([], [text]):
+        if not sentences and len(text.split()) > 1:  # The model would lose the numbers' layout.
+            return Document([[]], [text, ""])
+        if not sentences or unwrapped(sentences[0]) == text:
             return None
-        rows = self.sources.encode_and_warn([[before, each, after] for each in sentences])
+        rows = self.sources.encode_and_warn([[before, unwrapped(s), after] for s in sentences])
         return Document([row.ids for row in rows], gaps, any(row.was_cut for row in rows))
 
     def prompts(self, pairs: Sequence[Pair], splits: bool = True) -> List[Prompt]:
