@@ -150,7 +150,12 @@ def questions(
 
 def answers(asked: Sequence[Question], search: Callable[[List[Request]], Found]) -> List[Answer]:
     """Searches the requests of all questions together."""
-    found = iter(search([request for question in asked for request in question.requests]))
+    requests: List[Request] = []
+    for number, question in enumerate(asked, 1):
+        path, line = question.about.get("path"), question.about.get("line")
+        place = f"{path}, line {line}" if path else f"Text {number}" * (len(asked) > 1)
+        requests += [request._replace(place=place) for request in question.requests]
+    found = iter(search(requests))
     return [question.answer(list(islice(found, len(question.requests)))) for question in asked]
 
 

@@ -67,7 +67,7 @@ def train(
 
 def _as_file(name: str, data: Any) -> Tuple[str, bytes, List[str]]:
     """Its extension, its content and its columns. Only Parquet keeps the names of classes."""
-    if is_dataset(data) and not isinstance(data, dict):
+    if is_dataset(data):
         content = io.BytesIO()
         data.to_parquet(content)
         return ".parquet", content.getvalue(), data.column_names

@@ -20,7 +20,7 @@ from allennlp_t5heads.analysis.attention_maps import (
 )
 from allennlp_t5heads.answers import Answer, Question, needs_whole_source, output_line
 from allennlp_t5heads.checkpoints import open_model
-from allennlp_t5heads.data.frames import frame_rows, is_frame, plain_fields
+from allennlp_t5heads.data.frames import is_frame
 from allennlp_t5heads.data.pairs import Pair, Prompt
 from allennlp_t5heads.data.reader import Input, T5HeadsReader
 from allennlp_t5heads.data.records import parse_json
@@ -196,17 +196,11 @@ class T5HeadsPredictor(Predictor):
         return attention_maps(self.model.t5, self.model.tokenizer, [*prompt.ids], target_ids, texts)
 
     def _pairs(self, name: str, texts: Iterable[Input]) -> List[Pair]:
-        reader = self.reader
         if is_frame(texts):
-            texts = rows = frame_rows(texts)
-            names, part = list(rows[0] if rows else ()), reader.parts[reader.parts.default]
-            if len(names) == 1:
-                texts = [{"source": row[names[0]]} for row in rows]
-            elif not part.fields and part.format.source_field is None:
-                reader = reader.updated(**plain_fields(names))
+            return self.reader.frame_pairs(texts, f"In {name}")
         texts = _listed(name, texts, dict, Pair)
         place = f"In {name}" if len(texts) > 1 else ""
-        return [reader.to_pair(text, place, line) for line, text in enumerate(texts, 1)]
+        return [self.reader.to_pair(text, place, line) for line, text in enumerate(texts, 1)]
 
     def _answer(self, asked: Sequence[Question]) -> List[Answer]:
         found = self.model.answer(asked)
@@ -257,6 +251,8 @@ def _listed(name: str, texts: Iterable[Any], *other_types: type) -> List[Any]:
     """`texts` as a checked list, so that a generator or an open file works too."""
     if isinstance(texts, (str, dict)):
         raise InputError(f"{name} must be a list of texts, not one text: put it in brackets.")
+    if hasattr(texts, "columns"):  # It would give its columns' names.
+        raise InputError(f"{name} must be a list of texts, not a table: give one of its columns.")
     texts = list(texts)
     for index, text in enumerate(texts):
         if not isinstance(text, (str, *other_types)):

@@ -3,11 +3,12 @@
 import json
 import random
 import re
+import textwrap
 
 import pytest
 
 from allennlp_t5heads import T5HeadsPredictor, read_checkpoint
-from allennlp_t5heads.data.documents import Document, split
+from allennlp_t5heads.data.documents import Document, split, unwrapped
 from allennlp_t5heads.decoding.jobs import Output, Request
 from allennlp_t5heads.decoding.notices import OutputNotices, problems_of
 from allennlp_t5heads.decoding.options import SearchOptions
@@ -43,7 +44,8 @@ def test_splitting_and_joining_lose_no_character():
         pieces, gaps = split(text, language, lambda piece, limit=limit: len(piece) <= limit)
         assert "".join(gap + piece for gap, piece in zip(gaps, [*pieces, ""])) == text
         assert not any(map(str.isalpha, "".join(gaps)))
-        assert all(len(piece) <= limit and piece.splitlines() == [piece] for piece in pieces)
+        assert all(len(piece) <= limit for piece in pieces)
+        assert all(line.splitlines() == [line] for line in map(unwrapped, pieces))
         joined = Document([[]] * len(pieces), gaps).joined(pieces)
         assert joined.replace(" ", "") == text.replace(" ", "")
         assert re.findall(r"(?m)^ *", joined) == re.findall(r"(?m)^ *", text)
@@ -60,6 +62,62 @@ def test_splitting_and_joining_lose_no_character():
 )
 def test_where_sentences_end(language, marked):
     assert split(marked.replace("|", " "), language)[0] == marked.split("|")
+
+
+PROSE = [
+    "The well-known house at the end of the street was sold last week to a family from Dublin.",
+    "They asked Dr. Smith whether the water is cold in the morning.",
+    "It is.",
+]
+
+
+@pytest.mark.parametrize("margin, end", [("", "\n"), ("    ", "\r\n"), ("> ", "\n")])
+def test_wrapped_prose_is_read_in_whole_sentences(margin, end):
+    for width in range(42, 100):
+        lines = textwrap.wrap(
+            " ".join(PROSE), width, initial_indent=margin, subsequent_indent=margin
+        )
+        pieces, gaps = split(end.join(["Dear Anna,", *lines, "", "Yours", "Tom"]))
+        assert list(map(unwrapped, pieces)) == ["Dear Anna,", *PROSE, "Yours", "Tom"], width
+        assert gaps[:2] + gaps[-3:] == ["", end + margin, 2 * end, end, ""]
+        assert set(gaps[2:-3]) <= {" ", end + margin}
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["The morning comes across the hills and lights the sleeping town,",
+         "And all the birds along the river wake and rise and sing",
+         "Until the evening comes again and lays the daylight down."],
+        ["the water is cold", "and the house is small", "so we go home."],
+        ["Bring these with you when you come to the office:", "a passport", "a pen"],
+        ["- the parcel that has arrived at the office this morning", "- the letter from Anna."],
+        ["# A heading that is as long as a line of the text below it", "and a line of text."],
+        ["how do I find the way to the station from the house", "where is the cold water kept"],
+    ],
+)  # fmt: skip
+def test_lists_and_verse_keep_their_lines(lines):
+    assert split("\n".join(lines))[0] == [line.lstrip("-# ") for line in lines]
+
+
+def test_a_wrapped_sentence_is_answered_as_one(predictor):
+    (whole,) = predictor.generate(PROSE[:1], **SEARCH)
+    wrapped = textwrap.fill(PROSE[0], 50)
+    assert predictor.generate([f"{wrapped}\n{wrapped}"], **SEARCH) == [f"{whole}\n{whole}"]
+    assert unwrapped("well-\n  known 你\n好 a\r\nb") == "well-known 你好 a b"
+
+
+def test_tabs_lettered_items_and_numbers_keep_their_layout(predictor):
+    first, second = predictor.generate(SENTENCES[:2], **SEARCH)
+    layouts = ["(a) {}\nb) {}", "{}\t{}", "12.50\n\n13.00"]
+    found = predictor.generate([layout.format(*SENTENCES) for layout in layouts], **SEARCH)
+    assert found == [layout.format(first, second) for layout in layouts]
+
+
+def test_an_error_names_the_text_and_not_the_sentence(predictor):
+    impossible = {"source": "Hello.", "regex": "a"}
+    with pytest.raises(InputError, match="In texts, line 2: No output is allowed"):
+        predictor.generate([TEXT, impossible], **SEARCH)
 
 
 def test_the_outputs_script_decides_on_a_space():

@@ -10,6 +10,7 @@ import pytest
 import allennlp_t5heads
 from allennlp_t5heads import T5HeadsPredictor, read_checkpoint
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.surgery.examples import Examples
 from support.texts import PAIRS
 
 SOURCES, TARGETS = map(list, zip(*PAIRS[:4]))
@@ -101,3 +102,24 @@ def test_force_replaces_a_run_but_never_its_own_data(tiny_checkpoint, tmp_path):
         )
     allennlp_t5heads.train(tiny_checkpoint, PAIRS[:2], PAIRS[:2], tmp_path, force=True, **QUICK)
     assert "Good morning." in (tmp_path / "train.jsonl").read_text()
+
+
+def test_a_table_is_never_taken_for_the_names_of_its_columns(tiny_checkpoint):
+    predictor = T5HeadsPredictor.load(tiny_checkpoint)
+    frame = pandas.DataFrame({"source": ["Good morning."], "target": ["Guten Morgen."]})
+    with pytest.raises(InputError, match="one of its columns"):
+        predictor.score(frame, frame[["target"]])
+    with pytest.raises(InputError, match="one of its columns"):
+        predictor.classify(frame, frame[["target"]])
+    with pytest.raises(InputError, match="must be a list"):
+        predictor.generate(frame, choices=frame[["target"]])
+    checkpoint = read_checkpoint(tiny_checkpoint)
+    assert Examples(checkpoint, frame).pairs == Examples(checkpoint, frame.values.tolist()).pairs
+
+
+def test_a_streamed_or_transformed_dataset_is_the_rows_that_it_gives(tiny_checkpoint):
+    predictor = T5HeadsPredictor.load(tiny_checkpoint)
+    stored = datasets.Dataset.from_dict({"text": ["Good morning."]})
+    transformed = stored.with_transform(lambda rows: {"text": ["Thank you."] * len(rows["text"])})
+    for data, text in (stored.to_iterable_dataset(), "Good morning."), (transformed, "Thank you."):
+        assert predictor.search(data, max_steps=2) == predictor.search([text], max_steps=2)

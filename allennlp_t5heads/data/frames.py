@@ -8,20 +8,24 @@ from allennlp_t5heads.errors import InputError
 
 
 def is_dataset(data: Any) -> bool:
-    return hasattr(data, "with_format") and hasattr(data, "num_columns")
+    """Whether its rows are those of a stored table. A stream's are not, nor a transform's."""
+    is_stored = hasattr(data, "with_format") and hasattr(data, "format")
+    return is_stored and data.format["type"] != "custom"
 
 
 def is_frame(data: Any) -> bool:
     """True also for a single column."""
-    return is_dataset(data) or hasattr(data, "iloc")
+    return hasattr(data, "with_format") or hasattr(data, "iloc")
 
 
 def frame_rows(frame: Any) -> List[Cells]:
     """A missing value is None."""
+    if isinstance(frame, dict):
+        raise InputError(f"The data set has the splits {', '.join(frame)}. Give one of them.")
     if is_dataset(frame):
-        if isinstance(frame, dict):
-            raise InputError(f"The data set has the splits {', '.join(frame)}. Give one of them.")
         return list(map(Cells, arrow_rows(frame.with_format("arrow")[:])))
+    if not hasattr(frame, "iloc"):
+        return [Cells(_plain(row)) for row in frame]
     frame = frame.to_frame() if frame.ndim == 1 else frame
     names = list(map(str, frame.columns))
     for name in names:

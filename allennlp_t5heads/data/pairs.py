@@ -4,9 +4,9 @@ from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Se
 
 from allennlp_t5heads.data.findings import Lines
 from allennlp_t5heads.data.formats import Entry
+from allennlp_t5heads.data.grammars import GRAMMARS, grammar_of
 from allennlp_t5heads.data.lines import chunks, excerpt
 from allennlp_t5heads.data.records import texts_at
-from allennlp_t5heads.decoding.options import GRAMMARS, SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.task import Template
 
@@ -84,13 +84,10 @@ def with_options(pair: Pair, entry: Entry, is_scored: bool, target_fields: Seque
 
 
 def _grammar(given: Dict[str, Any], place: str) -> Optional[Dict[str, str]]:
-    if not given:
-        return None
     try:
-        options = SearchOptions().updated(**given)
+        return grammar_of(given) or None
     except InputError as error:
         raise InputError(f"{place}: {error.message}") from None
-    return {key: getattr(options, key) for key in given}
 
 
 def grouped(pairs: Iterable[Pair], joined: Lines) -> Iterator[Pair]:

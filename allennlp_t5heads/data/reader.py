@@ -17,6 +17,7 @@ from allennlp_t5heads.data.corruption import windows
 from allennlp_t5heads.data.documents import split
 from allennlp_t5heads.data.findings import Findings
 from allennlp_t5heads.data.formats import Entry
+from allennlp_t5heads.data.frames import frame_rows, plain_fields
 from allennlp_t5heads.data.lines import DEFAULT_ENCODING
 from allennlp_t5heads.data.pairs import Pair, Prompt, grouped, in_chunks
 from allennlp_t5heads.data.part import PREDICTION, SCORING, TRAINING, Part
@@ -193,6 +194,16 @@ class T5HeadsReader(DatasetReader):
         else:
             entry = self.parts.entry(source, path, line, needs_targets=False, name=part)
         return self.parts.pair(entry, needs_targets=False)
+
+    def frame_pairs(self, frame: Any, place: str) -> List[Pair]:
+        """The rows of a DataFrame or a Dataset, as prediction reads them."""
+        rows: List[Any] = frame_rows(frame)
+        reader, names, part = self, list(rows[0] if rows else ()), self.parts[self.parts.default]
+        if len(names) == 1:
+            rows = [{"source": row[names[0]]} for row in rows]
+        elif not part.fields and part.format.source_field is None:
+            reader = self.updated(**plain_fields(names))
+        return [reader.to_pair(row, place, line) for line, row in enumerate(rows, 1)]
 
     def with_target(self, pair: Pair, target: Union[str, Sequence[str], None]) -> Pair:
         """With a target or a list of references, given as the data would store them."""

@@ -25,6 +25,7 @@ class Request(NamedTuple):
     ranks_all: bool = False  # gives every one of the options' choices, the likeliest first
     keep_sentinels: bool = False  # in the outputs' texts
     stops_at_end: bool = True  # False: the end token is one like any other
+    place: str = ""  # of its text, for an error
 
 
 class Output(NamedTuple):

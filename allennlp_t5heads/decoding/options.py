@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import difflib
-import json
 import math
 import numbers
 import reprlib
@@ -11,6 +10,7 @@ from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Se
 
 from allennlp.nn.beam_search import BeamSearch, Constraint, FinalSequenceScorer, Sampler
 
+from allennlp_t5heads.data.grammars import GRAMMARS, grammar_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.task import BEAM_SIZE, MAX_STEPS
 
@@ -32,9 +32,7 @@ _NEAREST_OPTIONS = {
     "do_sample": "temperature",
     "bad_words_ids": "banned",
 }
-GRAMMARS = ("json_schema", "regex")
 _MOST_OUTPUTS = 1000
-_LONGEST = {"json_schema": 65_536, "regex": 4_096}  # in characters
 
 
 class Kind(NamedTuple):
@@ -54,8 +52,8 @@ _NUMBER = Kind(float, "a number", math.isfinite)
 _PHRASES = Kind(list, "a list of texts, none blank", lambda texts: all(map(str.strip, texts)))
 _CHOICES = Kind(list, "a list of one or more texts", bool)
 _TEXTS = Kind(list, "a list of texts")
-_SCHEMA = Kind(dict, "a JSON object, or its text")
-_EXPRESSION = Kind(str, "a regular expression, as a text")
+_SCHEMA = Kind(dict, GRAMMARS["json_schema"])
+_EXPRESSION = Kind(str, GRAMMARS["regex"])
 
 
 def _option(default: Any, kind: Kind, meaning: str) -> Any:
@@ -113,10 +111,8 @@ class SearchOptions:
             )
         if given.get("beam_size", 1) > 1:
             given.update(dict.fromkeys(SAMPLING))
-        if all(name in given for name in GRAMMARS):
-            raise InputError("json_schema and regex each describe the whole output. Keep one.")
         if any(name in given for name in GRAMMARS):
-            given = {**dict.fromkeys(GRAMMARS), **given}
+            given = {**given, **dict.fromkeys(GRAMMARS), **grammar_of(given)}
         return dataclasses.replace(self, **given)
 
     def for_each(self, count: int) -> List["SearchOptions"]:
@@ -186,12 +182,11 @@ def refuse_unknown(name: str, others: Iterable[str] = ()) -> None:
 def _checked(name: str, value: Any) -> Any:
     refuse_unknown(name)
     kind = OPTIONS[name].metadata["kind"]
-    if value is None or (name == "target_prefixes" and isinstance(value, str)):
+    if value is None or name in GRAMMARS or (name == "target_prefixes" and isinstance(value, str)):
         return value
-    if name in GRAMMARS:
-        return _grammar_text(name, value)
     if kind.type is list:
         is_listed = isinstance(value, Iterable) and not isinstance(value, str)
+        is_listed &= not hasattr(value, "columns")  # A table would give its columns' names.
         value = list(value) if is_listed else value
         has_type = is_listed and all(isinstance(text, str) for text in value)
     else:
@@ -200,28 +195,3 @@ def _checked(name: str, value: Any) -> Any:
     if not (has_type and kind.accepts(value)):
         raise InputError(f"{name} is {reprlib.repr(value)}, but must be {kind.wanted}.")
     return tuple(value) if kind.type is list else kind.type(value)
-
-
-def _grammar_text(name: str, value: Any) -> str:
-    """As text, a schema keeps the order of its keys, and requests can share what it compiles to."""
-    wanted = OPTIONS[name].metadata["kind"].wanted
-    try:
-        if name == "json_schema":
-            value = json.loads(value) if isinstance(value, str) else value
-            if not isinstance(value, (dict, bool)):
-                raise TypeError("it is no object")
-            text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-        elif isinstance(value, str):
-            text = value
-        else:
-            raise TypeError("it is no text")
-        text.encode()  # refuses half of a surrogate pair
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"{name} is {reprlib.repr(value)}, but must be {wanted}: {error}."
-        ) from None
-    if len(text) > _LONGEST[name]:
-        raise InputError(
-            f"{name} has {len(text):,} characters, and the limit is {_LONGEST[name]:,}. Shorten it."
-        )
-    return text

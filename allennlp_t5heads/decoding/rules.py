@@ -8,8 +8,9 @@ from typing import Dict, List, Optional, Sequence, Tuple
 
 import numpy
 
+from allennlp_t5heads.data.grammars import GRAMMARS
 from allennlp_t5heads.decoding.grammar import Cursor, grammar_for
-from allennlp_t5heads.decoding.options import GRAMMARS, SearchOptions
+from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.tokenization import TextTokenizer

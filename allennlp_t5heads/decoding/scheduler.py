@@ -130,8 +130,8 @@ class Scheduler:
         while self:
             finished = self.step()
             for job in finished:
-                if isinstance(job.error, InputError) and len(requests) > 1:
-                    raise InputError(f"Text {places[job] + 1}: {job.error.message}")
+                if isinstance(job.error, InputError) and job.request.place:
+                    raise InputError(f"{job.request.place}: {job.error.message}")
                 if job.error is not None:
                     raise job.error
             if finished and on_progress is not None:

@@ -6,7 +6,8 @@ from typing import Any, Sequence
 import numpy
 
 from allennlp_t5heads.answers import output_line
-from allennlp_t5heads.decoding.options import GRAMMARS, OPTIONS
+from allennlp_t5heads.data.grammars import GRAMMARS
+from allennlp_t5heads.decoding.options import OPTIONS
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.serving.calls import Call, Json, Served, option_schemas
 from allennlp_t5heads.serving.readings import Ask, Form, Reading

@@ -6,10 +6,11 @@ from itertools import islice, repeat
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence, Set
 
 from allennlp_t5heads.answers import Answer, Question
+from allennlp_t5heads.data.grammars import GRAMMARS
 from allennlp_t5heads.data.reader import Input
 from allennlp_t5heads.decoding.alternatives import Alternatives
 from allennlp_t5heads.decoding.jobs import Job
-from allennlp_t5heads.decoding.options import GRAMMARS, OPTIONS, SAMPLING, SearchOptions
+from allennlp_t5heads.decoding.options import OPTIONS, SAMPLING, SearchOptions
 from allennlp_t5heads.decoding.sampling import Seeds
 from allennlp_t5heads.decoding.scheduler import Plan, Scheduler
 from allennlp_t5heads.errors import InputError

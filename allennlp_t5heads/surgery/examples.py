@@ -31,6 +31,7 @@ from allennlp_t5heads.answers import answers, questions
 from allennlp_t5heads.attention.site import Probe
 from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.checkpoints.stored_config import check_keys
+from allennlp_t5heads.data.frames import is_frame
 from allennlp_t5heads.data.pairs import Pair, Prompt
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.decoding.jobs import Output
@@ -77,9 +78,9 @@ class Batch(NamedTuple):
 class Examples:
     """A fixed random sample of some data, as one checkpoint's token ids.
 
-    `data` is a data path, or an iterable of records, of (source, target) pairs or of sources. With
-    sources alone, the checkpoint's greedy answers are the targets. The keys in `reader` replace
-    those of the checkpoint's dataset reader.
+    `data` is a data path, a data frame, or an iterable of records, of (source, target) pairs or of
+    sources. With sources alone, the checkpoint's greedy answers are the targets. The keys in
+    `reader` replace those of the checkpoint's dataset reader.
     """
 
     def __init__(
@@ -111,7 +112,7 @@ class Examples:
     def _read(
         self, checkpoint: Checkpoint, data: Any, reader: T5HeadsReader, max_pairs: int
     ) -> None:
-        is_path = isinstance(data, (str, os.PathLike, dict))
+        is_path = isinstance(data, (str, os.PathLike, dict)) and not is_frame(data)
         blocks = (reader.keys, *(reader.keys["parts"] or {}).values())
         if is_path and any(block.get("span_corruption") is not None for block in blocks):
             instances = sample(reader.for_evaluation().limited_to(None).read(data), max_pairs)
@@ -121,6 +122,7 @@ class Examples:
             ]
             return
         reader = reader.for_prediction()
+        data = reader.frame_pairs(data, "In the data") if is_frame(data) else data
         rows = reader.pairs(data) if is_path else (_as_pair(reader, item) for item in data)
         chosen = _usable(sample((row for row in rows if row.source.strip()), max_pairs))
         if not chosen:
@@ -220,6 +222,8 @@ def sample(items: Iterable[Item], count: int) -> List[Item]:
 
 
 def _as_pair(reader: T5HeadsReader, item: Any) -> Pair:
+    if isinstance(item, Pair):
+        return item
     source, *targets = item if isinstance(item, (tuple, list)) and len(item) == 2 else [item]
     if not isinstance(source, (str, dict)) or not all(isinstance(text, str) for text in targets):
         raise InputError(f"The data holds {item!r}, which is neither a text nor a pair of texts.")
