@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     data = args.data if len(args.data) > 1 else args.data[0]
     if args.force:
         stems = [f"{path}*" for path in args.data]  # of parallel files, whatever their suffixes
-        for source in [Path.cwd(), *inputs_of(args.model), *files_of(data), *files_of(stems)]:
+        for source in [str(Path.cwd()), *inputs_of(args.model), *files_of(data), *files_of(stems)]:
             refuse_to_replace(source, args.folder)
     order = Order(
         args.model,

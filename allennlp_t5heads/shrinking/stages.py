@@ -41,7 +41,8 @@ _COUNTS = {
     "held out": (0.025, 32, 400),
     "between saves": (0.02, 16, 1024),
 }
-_FIRST_TIMED, _TIMED_SINGLY = 16, 4
+_FIRST_TIMED = 16
+_SINGLY = 4  # One of the timed texts in so many is also timed alone.
 _TRAINING_COST = 2.0  # of a source, in the teacher's times for it; roughly so at usual sizes
 _MANY_PASSES = 3  # past which the sources are learnt by heart
 _LARGE_LOSS = 0.05  # of a score against real targets
@@ -192,7 +193,7 @@ class Shrinking:
         self._save(
             sizes=list(sizes),
             targets_are_outputs=uses_answers,
-            closing=4 * opening + answers / batch + 4 * _TIMED_SINGLY / one,
+            closing=4 * opening + answers / batch + 4 * timed / _SINGLY / one,
             answered=0,
             bytes=0,
         )
@@ -235,7 +236,7 @@ class Shrinking:
         return Outcome(
             Sizes.of(second.model.t5.geometry),
             [progress["parameters"], read_checkpoint(name).num_parameters],
-            texts_a_second(predictors, texts, _TIMED_SINGLY),
+            texts_a_second(predictors, texts, max(len(texts) // _SINGLY, 1)),
             comparison,
             progress["targets_are_outputs"],
             passes,

@@ -13,6 +13,7 @@ from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.model import T5HeadsModel
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.surgery.thinning import Sizes, cut_to
 
@@ -42,7 +43,8 @@ def texts_a_second(
         return lambda: [predictor.generate(call) for call in calls]
 
     speeds = {}
-    for name, calls in {"batch": [texts], "one": [[text] for text in texts[:singles]]}.items():
+    alone: List[Sequence[Input]] = [[text] for text in texts[:singles]]
+    for name, calls in {"batch": [texts], "one": alone}.items():
         times = least_seconds([job(predictor, calls) for predictor in predictors], repeats)
         speeds[name] = [sum(map(len, calls)) / seconds for seconds in times]
     return speeds
@@ -64,7 +66,8 @@ class SizeTimer:
 
     def speedup(self, sizes: Sizes) -> float:
         model = self._model
-        smaller = cut_to(self._checkpoint, sizes).build().eval().to(model.t5.device)
+        smaller: EncoderDecoder = cut_to(self._checkpoint, sizes).build()
+        smaller.eval().to(model.t5.device)
         schedulers = [
             Scheduler(own, model.tokenizer, model.precision) for own in (model.t5, smaller)
         ]
