@@ -1,8 +1,9 @@
-"""Greedy search, which checks several guessed tokens in one step when the step has room.
+"""Greedy search, which checks several guessed tokens in one step.
 
-A step with few rows spends its time reading weights, so further rows are nearly free. Outputs often
-copy their source or themselves, so the guess is what followed the last few tokens there. A row's
-result does not depend on its neighbours, so the output is the same with or without guesses.
+Outputs often copy their source or themselves, so the guess is what followed the last few tokens
+there. A step with few rows spends its time reading weights, so even a weak guess pays. In a full
+step only a sure one does, as its rows share one reading of the cache. A row's result does not
+depend on its neighbours, so the output is the same with or without guesses.
 """
 
 from collections import defaultdict
@@ -12,7 +13,8 @@ from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Search
 from allennlp_t5heads.engine.rows import Row
 
 _PLACES_TRIED = 8
-_LONGEST_MATCH = 4
+_SURE_MATCH = 6  # tokens
+_LONGEST_MATCH = 16
 
 
 class _Seen:
@@ -28,14 +30,14 @@ class _Seen:
         self._places[token].append(len(self._tokens))
         self._tokens.append(token)
 
-    def guess(self, most: int) -> List[int]:
+    def guess(self, spare_rows: int) -> List[int]:
         """The longer the match, the more tokens are worth trying."""
         tokens = self._tokens
         earlier = self._places[tokens[-1]][-1 - _PLACES_TRIED : -1]
         length, place = max(((self._match(place), place) for place in earlier), default=(0, 0))
-        following = tokens[place + 1 :][: min(most, 2 * length - 1)] if length else []
+        count = max(0, min(spare_rows, 2 * length - 1), length // 2 * (length >= _SURE_MATCH))
         # A match that runs into the end is a loop, which may go on.
-        return (following * most)[: min(most, 2 * length - 1)] if following else []
+        return (tokens[place + 1 : place + 1 + count] * count)[:count]
 
     def _match(self, place: int) -> int:
         length, tokens = 1, self._tokens
@@ -50,8 +52,9 @@ class _Seen:
 def greedy_search(job: Job) -> Search:
     best, seen = Hypothesis(), _Seen(job.request.source)
     while len(best.tokens) < job.limit and not job.has_ended(best):
-        room = min(job.spare_rows, job.limit - len(best.tokens) - 1)
-        guesses = seen.guess(room) if room > 0 and best.tokens else []
+        may_guess = job.spare_rows is not None and best.tokens
+        guesses = seen.guess(job.spare_rows or 0) if may_guess else []
+        del guesses[job.limit - len(best.tokens) - 1 :]
         job.columns.reserve(1 + len(guesses), [best.path])
         rows = [job.row(best.tokens, best.path, 1)]
         for count, token in enumerate(guesses, 1):

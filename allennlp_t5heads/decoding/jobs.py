@@ -72,7 +72,7 @@ class Job:
             self.limit = min(self.limit, len(request.source) + self.options.extra_steps)
         self.rules = Rules(self.options, geometry, tokenizer, self.limit)
         self.columns = Columns()
-        self.spare_rows = 0  # that its next step can have at little cost
+        self.spare_rows: Optional[int] = None  # that cost its next step little; None: no guesses
         self.written = Hypothesis()  # so far, by a search with a single hypothesis
         self.outputs: List[Output] = []  # best first
         self.error: Optional[Exception] = None

@@ -110,7 +110,8 @@ class Scheduler:
             rows = [plan.rows for plan in running]
             offers, start = self.runner.step([plan.cache for plan in running], rows), 0
             for job, own in zip(jobs, rows):
-                job.spare_rows = self.runner.cheap_rows // len(jobs) - 1
+                if self.runner.cheap_rows > 1:
+                    job.spare_rows = self.runner.cheap_rows // len(jobs) - 1
                 self._advance(job, offers[start : start + len(own)])
                 start += len(own)
         finished, self._finished = self._finished, []
