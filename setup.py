@@ -83,6 +83,8 @@ X86 = {
 }
 ARM = {"neon": "-march=armv8.2-a+dotprod"}
 INSTRUCTIONS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
+# A universal Python would compile each build for both kinds of Mac, and one would fail.
+THIS_MACHINE = ["-arch", platform.machine()] if platform.system() == "Darwin" else []
 
 
 def engine_builds() -> list:
@@ -92,8 +94,8 @@ def engine_builds() -> list:
             f"allennlp_t5heads.engine.{kernels}",
             [path.as_posix() for path in ENGINE_FILES if path.suffix == ".c"],
             define_macros=[(f"KERNELS_{kernels}", None)],
-            extra_compile_args=C_FLAGS + flags.split(),
-            extra_link_args=["-pthread"],
+            extra_compile_args=C_FLAGS + THIS_MACHINE + flags.split(),
+            extra_link_args=["-pthread", *THIS_MACHINE],
             libraries=["m"],
             optional=True,
         )

@@ -156,7 +156,7 @@ void multiply(const Matrix *matrix, const Input *input, int64_t top, int64_t bot
         multiply_floats(1, matrix, input->floats, top, bottom, first, last, result, add);
     else if (matrix->format == WORDS)
         multiply_integers(WORDS, matrix, input, top, bottom, first, last, result, add);
-    else if (BYTE_BITS && matrix->format == BYTES)
+    else if (BYTE_BITS > 0 && matrix->format == BYTES)
         multiply_integers(BYTES, matrix, input, top, bottom, first, last, result, add);
     else if (BYTE_BITS < 8)
         multiply_integers(WIDENED_BYTES, matrix, input, top, bottom, first, last, result, add);
