@@ -25,14 +25,14 @@ def jobs(data: Path) -> Dict[str, Callable[[], Any]]:
     predictor = T5HeadsPredictor.load(FLAN, prefix="translate English to German: ")
     texts, tokenizer = news_sample(data, "en")[:64], predictor.model.tokenizer
     german = tokenizer.encode(news_sample(data, "de"))
-    choices = tokenizer.decode([ids[: STEPS - 1] for ids in german if len(ids) >= STEPS])
+    choices = tokenizer.decode([ids[: STEPS - 1] for ids in german if len(ids) >= STEPS])[:4]
     fixed = {"beam_size": 1, "min_steps": STEPS, "max_steps": STEPS}
     return {
         "generate": lambda: predictor.generate(texts, **fixed),
         "with scores": lambda: predictor.search(texts, **fixed),
         "banned": lambda: predictor.generate(texts, banned=BANNED, **fixed),
         "no_repeat_ngram_size": lambda: predictor.generate(texts, no_repeat_ngram_size=3, **fixed),
-        "choices": lambda: predictor.generate(texts, beam_size=1, choices=choices),
+        "4 choices": lambda: predictor.generate(texts, beam_size=1, choices=choices),
         "json_schema": lambda: predictor.generate(texts, json_schema=SCHEMA, **fixed),
         "regex": lambda: predictor.generate(texts, regex=PATTERN, **fixed),
         "temperature": lambda: predictor.generate(texts, temperature=1.0, seed=1, **fixed),

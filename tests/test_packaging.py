@@ -56,7 +56,7 @@ def source(tmp_path_factory):
     """A copy, so that building leaves nothing in the checkout."""
     copy = tmp_path_factory.mktemp("source")
     for path in CHECKOUT.iterdir():
-        if path.is_file():
+        if path.is_file() and path.name != ".git":  # In a worktree, that leads to the repository.
             shutil.copy(path, copy)
     for name in ("allennlp_t5heads", "training_configs"):
         shutil.copytree(CHECKOUT / name, copy / name, ignore=shutil.ignore_patterns("*.so"))

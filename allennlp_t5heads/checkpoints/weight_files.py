@@ -105,6 +105,7 @@ def _read_safetensors(path: Path) -> Tensors:
     with safe_open(str(path), framework="numpy") as checked:
         names = list(checked.keys())
     tensors: Tensors = {}
+    buffer = torch.empty(8 * _CHUNK, dtype=torch.uint8)  # One for each would leave holes in memory.
     with open(path, "rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
@@ -116,10 +117,9 @@ def _read_safetensors(path: Path) -> Tensors:
                 raise InputError(f"{path}: {name} is stored as {entry['dtype']}. {_QUANTIZED}")
             kept = torch.float32 if stored.is_floating_point else stored
             tensor = torch.empty(entry["shape"], dtype=kept)
-            buffer = torch.empty(_CHUNK, dtype=stored)
             file.seek(start + entry["data_offsets"][0])
             for first in range(0, tensor.numel(), _CHUNK):
-                values = buffer[: tensor.numel() - first]
+                values = buffer.view(stored)[: min(_CHUNK, tensor.numel() - first)]
                 room = values.view(torch.uint8).numpy()
                 if file.readinto(room.data) < len(room):
                     raise EOFError("it changed while it was read")

@@ -20,7 +20,7 @@ def beam_search(job: Job) -> Search:
         # Fewer offers than beams could not fill them at the first step.
         count = min(width, options.per_node_beam_size or width) if step else width
         rows = job.rows(live, count, whole=options.repetition_penalty != 1)
-        offers = yield rows
+        offers = yield from job.offers(rows, [beam.tokens for beam in live], count)
         candidates: List[Any] = [(beam.total, beam, None) for beam in beams if job.has_ended(beam)]
         for beam, row, offer in zip(live, rows, offers):
             candidates += [

@@ -8,7 +8,7 @@ Any split of the text into tokens is allowed, so a model keeps the one that it w
 import json
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import Any, List, Optional, Sequence, Tuple
+from typing import Any, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 import numpy
 import regex
@@ -16,6 +16,7 @@ import regex
 from allennlp_t5heads.compat import import_llguidance
 from allennlp_t5heads.decoding.grammar_source import from_regex, from_schema
 from allennlp_t5heads.decoding.options import SearchOptions
+from allennlp_t5heads.engine.rows import is_set
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.tokenization import TextTokenizer
 from allennlp_t5heads.tokenization.tokenizer import add_tokens_remedy
@@ -175,10 +176,29 @@ class Cursor:
     def can_begin(self, tokens: Sequence[int]) -> bool:
         written = tuple(tokens[len(self._vocabulary.start_ids) :])
         steps = ((self.allowed(written[:count]), token) for count, token in enumerate(written))
-        return all(mask[token // 8] >> token % 8 & 1 for mask, token in steps)
+        return all(is_set(mask, token) for mask, token in steps)
 
     def allowed(self, tokens: Sequence[int]) -> numpy.ndarray:
         """The mask after allowed `tokens`. No search offers the ids that stand for bytes."""
+        mask = self._follow(tokens)
+        if mask is None:
+            mask = self._sized(self._matcher.compute_bitmask())
+            self._grammar.check(self._matcher)
+        return mask
+
+    def accepted(self, tokens: Sequence[int], candidates: Iterable[int]) -> Iterator[bool]:
+        """What the mask would say of each, at a small part of its cost."""
+        mask = self._follow(tokens)
+        for token in candidates:
+            if mask is not None:
+                yield is_set(mask, token)
+            elif token == self._vocabulary.end:
+                yield self._matcher.is_accepting()
+            else:
+                yield self._matcher.validate_tokens([token]) == 1
+
+    def _follow(self, tokens: Sequence[int]) -> Optional[numpy.ndarray]:
+        """Move the matcher past `tokens`, or at an output's edges give the mask without it."""
         vocabulary, tokens = self._vocabulary, tuple(tokens)
         starts = vocabulary.start_ids
         if len(tokens) < len(starts) and tokens == starts[: len(tokens)]:
@@ -195,9 +215,7 @@ class Cursor:
         if len(tokens) == 1 and not opening:
             return self._packed(self._grammar.after_space)
         self._move_to((*vocabulary.as_bytes(opening), *tokens[1:]))
-        mask = self._matcher.compute_bitmask()
-        self._grammar.check(self._matcher)
-        return self._sized(mask)
+        return None
 
     def _move_to(self, tokens: Tuple[int, ...]) -> None:
         fed = self._fed

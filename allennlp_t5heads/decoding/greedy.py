@@ -10,7 +10,6 @@ from collections import defaultdict
 from typing import Dict, List, Sequence
 
 from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Search
-from allennlp_t5heads.engine.rows import Row
 
 _PLACES_TRIED = 8
 _SURE_MATCH = 6  # tokens
@@ -56,12 +55,13 @@ def greedy_search(job: Job) -> Search:
         guesses = seen.guess(job.spare_rows or 0) if may_guess else []
         del guesses[job.limit - len(best.tokens) - 1 :]
         job.columns.reserve(1 + len(guesses), [best.path])
-        rows = [job.row(best.tokens, best.path, 1)]
-        for count, token in enumerate(guesses, 1):
-            if not _allows(rows[-1], token):
+        written, rows = [best.tokens], [job.row(best.tokens, best.path, 1)]
+        for token in guesses:
+            if not job.allows(rows[-1], written[-1], token):
                 break
-            rows.append(job.row((*best.tokens, *guesses[:count]), rows[-1].path, 1))
-        offers = yield rows
+            written.append((*written[-1], token))
+            rows.append(job.row(written[-1], rows[-1].path, 1))
+        offers = yield from job.offers(rows, written, 1)
         for row, offer, guess in zip(rows, offers, [*guesses, None]):
             if not offer.tokens:
                 return job.ranked([])
@@ -71,7 +71,3 @@ def greedy_search(job: Job) -> Search:
                 break
         job.written = best
     return job.ranked([best])
-
-
-def _allows(row: Row, token: int) -> bool:
-    return row.allowed is None or bool(row.allowed[token // 8] >> token % 8 & 1)

@@ -1,6 +1,7 @@
 """What goes into a search, what it keeps on the way, and what comes out."""
 
 import math
+from itertools import compress, islice
 from typing import Any, Generator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy
@@ -8,11 +9,12 @@ import torch
 
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.rules import Rules
-from allennlp_t5heads.engine.rows import Columns, Offer, Path, Row
+from allennlp_t5heads.engine.rows import Columns, Offer, Path, Row, is_set
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.tokenization import TextTokenizer
 
+_SPARE_TOKENS = 15  # among which a grammar will mostly find those that it allows
 _EXACT_LEADERS = 32  # of a whole row, as a penalty or a draw may prefer any of them
 
 
@@ -71,6 +73,8 @@ class Job:
         if self.options.extra_steps is not None:
             self.limit = min(self.limit, len(request.source) + self.options.extra_steps)
         self.rules = Rules(self.options, geometry, tokenizer, self.limit)
+        # Whether the model has so far kept to the grammar by itself. A sample needs the mask.
+        self._trusts_model = self.rules.cursor is not None and not self.options.samples
         self.columns = Columns()
         self.spare_rows: Optional[int] = None  # that cost its next step little; None: no guesses
         self.written = Hypothesis()  # so far, by a search with a single hypothesis
@@ -88,8 +92,40 @@ class Job:
     def row(self, tokens: Sequence[int], past: Path, best: int, whole: bool = False) -> Row:
         """The row of the last of `tokens`, in a reserved column."""
         token, path = tokens[-1] if tokens else self.start, self.columns.extend(past)
-        best = _EXACT_LEADERS if whole else best
-        return Row(token, path, best, self.rules.allowed(tokens), whole=whole)
+        if whole or not self._trusts_model:
+            best = _EXACT_LEADERS if whole else best
+            return Row(token, path, best, self.rules.allowed(tokens), whole=whole)
+        # A grammar's mask can cost half a step, so `offers` first tries the likeliest without it.
+        return Row(
+            token, path, best + _SPARE_TOKENS, self.rules.allowed(tokens, with_grammar=False)
+        )
+
+    def allows(self, row: Row, tokens: Sequence[int], token: int) -> bool:
+        """Whether `token` may follow the row of `tokens`."""
+        cursor = self.rules.cursor if self._trusts_model else None
+        is_open = row.allowed is None or is_set(row.allowed, token)
+        return is_open and (cursor is None or all(cursor.accepted(tokens, [token])))
+
+    def offers(
+        self, rows: List[Row], written: Sequence[Sequence[int]], count: int
+    ) -> Generator[List[Row], List[Offer], List[Offer]]:
+        """Run the rows of `written`, and again with masks if the grammar leaves too few tokens."""
+        offers = yield rows
+        if not self._trusts_model or self.rules.cursor is None or rows[0].whole:
+            return offers
+        kept = []
+        for tokens, offer in zip(written, offers):
+            accepted = self.rules.cursor.accepted(tokens, offer.tokens)
+            places = list(islice(compress(range(len(offer.tokens)), accepted), count))
+            if len(places) < count:
+                self._trusts_model = False
+                masks = map(self.rules.allowed, written)
+                return (
+                    yield [row._replace(best=count, allowed=mask) for row, mask in zip(rows, masks)]
+                )
+            ids, log_probs = ([side[place] for place in places] for side in offer[:2])
+            kept.append(offer._replace(tokens=ids, log_probs=log_probs))
+        return kept
 
     def penalised(self, hypothesis: Hypothesis, offer: Offer) -> numpy.ndarray:
         """A whole row's log-probabilities [vocabulary], after the repetition penalty."""

@@ -32,7 +32,7 @@ class Rules:
         self._with_text = self.size if tokenizer is None else min(self.size, len(tokenizer))
         self._prefix: List[int] = []
         self._bans = self._word_starts = None
-        self._cursor: Optional[Cursor] = None
+        self.cursor: Optional[Cursor] = None
         if tokenizer is None and options.has_grammar:
             raise InputError("json_schema and regex need the model's tokenizer. Use a predictor.")
         if tokenizer is None or options.choices is not None:  # Choices are checked as whole texts.
@@ -47,14 +47,14 @@ class Rules:
             if ends_word and not tokenizer.decode([self._prefix])[0].endswith(" "):
                 self._word_starts = _word_starts(tokenizer, self.size)
         if options.has_grammar:
-            self._cursor = grammar_for(tokenizer, options).cursor(self.size, options.model_name)
-            if not self._cursor.can_begin(self._prefix):
+            self.cursor = grammar_for(tokenizer, options).cursor(self.size, options.model_name)
+            if not self.cursor.can_begin(self._prefix):
                 raise InputError(
-                    f"No output that {self._cursor.name} allows begins with {prefix!r}. Change "
+                    f"No output that {self.cursor.name} allows begins with {prefix!r}. Change "
                     "that in target_prefixes."
                 )
 
-    def allowed(self, tokens: Sequence[int]) -> Optional[numpy.ndarray]:
+    def allowed(self, tokens: Sequence[int], with_grammar: bool = True) -> Optional[numpy.ndarray]:
         """The mask for the token after `tokens`, or None if any may come."""
         options, step = self._options, len(tokens)
         if step < len(self._prefix):
@@ -67,8 +67,8 @@ class Rules:
         if self._bans is not None:
             never += self._bans.after(tokens)
             masks.append(self._bans.always)
-        if self._cursor is not None:
-            masks.append(self._cursor.allowed(tokens))
+        if self.cursor is not None and with_grammar:
+            masks.append(self.cursor.allowed(tokens))
         if never:
             masks.append(_mask_without(never, self.size))
         present = [mask for mask in masks if mask is not None]

@@ -99,8 +99,9 @@ INLINE void integer_tile(const int rows, const int format, const Matrix *matrix,
     const char *weights = (const char *)matrix->weights + first * size * (format == WORDS ? 2 : 1);
     const float *inputs = row_of(input->rounded, row);
     Ints sums[TILE_ROWS][PANEL_VECTORS] = {0};
+    const int64_t turns = size / lane_inputs(format);
 #pragma GCC unroll 2
-    for (int64_t k = 0; k < size / lane_inputs(format); k++) {
+    for (int64_t k = 0; k < turns; k++) {
         Ints w[PANEL_VECTORS];
         UNROLLED(int j = 0; j < PANEL_VECTORS; j++) {
             if (j * vector_bytes % LINE == 0)

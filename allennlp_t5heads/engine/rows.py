@@ -22,6 +22,10 @@ class Row(NamedTuple):
     whole: bool = False  # also asks for every logit
 
 
+def is_set(mask: numpy.ndarray, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
+
+
 class Offer(NamedTuple):
     """What may follow a row. Without finite scores, or allowed tokens, its lists are short."""
 

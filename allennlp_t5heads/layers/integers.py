@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 ROTATION = 128  # inputs that one rotation mixes
 WORD_NORM = 46000  # of a row in 16 bits, so that the product of two such rows fits in 32
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 256
 
 
 class Panels(NamedTuple):

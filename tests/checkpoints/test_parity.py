@@ -112,6 +112,7 @@ def test_every_file_form_gives_the_same_logits(tiny_checkpoint, tmp_path, form, 
 )
 def test_settings_without_tensors_are_honoured(tiny_checkpoint, tmp_path, settings):
     folder = copy_checkpoint(tiny_checkpoint, tmp_path / "copy", form="bin", **settings)
+    (folder / "generation_config.json").unlink(missing_ok=True)  # Its start id would win.
     assert_same_logits(T5HeadsModule.from_pretrained_module(str(folder)), reference_model(folder))
 
 

@@ -139,9 +139,9 @@ def test_what_appears_meanwhile_is_kept_and_so_is_the_result(
     ],
 )
 def test_a_stopped_command_keeps_its_finished_lines_under_another_name(command, number):
-    Path("many.txt").write_text("Hello\n" * 100_000)
-    Path("many.jsonl").write_text(LINE * 100_000)
-    with start_allennlp(*command.split(), "old.out") as process:
+    Path("many.txt").write_text("Hello\n" * 20_000)
+    Path("many.jsonl").write_text(LINE * 20_000)
+    with start_allennlp(*command.split(), "old.out", "--batch-size", 2) as process:
         while not any(file.stat().st_size for file in Path().glob(".partial-*/old.out")):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.01)

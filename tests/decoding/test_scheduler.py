@@ -86,7 +86,9 @@ def test_guessed_tokens_save_steps_and_change_nothing(predictor, steps):
         request(predictor, text, beam_size=1, min_steps=60, max_steps=60) for text in SENTENCES[:8]
     ]
     together = predictor.model.search(asked)
-    assert together == predictor.model.search([each._replace(options=each.options.updated(top_k=1)) for each in asked])
+    assert together == predictor.model.search(
+        [each._replace(options=each.options.updated(top_k=1)) for each in asked]
+    )
     steps.clear()
     assert [predictor.model.search([each])[0] for each in asked] == together
     assert len(steps) < 0.9 * 8 * 60

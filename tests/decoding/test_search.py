@@ -205,7 +205,8 @@ def test_gnmt_penalty(length, divisor):
 
 
 def test_a_partial_block_keeps_our_defaults(tiny_checkpoint):
-    assert with_block(tiny_checkpoint, min_steps=2).model.options == SearchOptions(min_steps=2)
+    expected = SearchOptions(min_steps=2, model_name=str(tiny_checkpoint))
+    assert with_block(tiny_checkpoint, min_steps=2).model.options == expected
 
 
 def test_a_position_table_limits_the_search():
