@@ -123,7 +123,7 @@ class Job:
                 return (
                     yield [row._replace(best=count, allowed=mask) for row, mask in zip(rows, masks)]
                 )
-            ids, log_probs = ([side[place] for place in places] for side in offer[:2])
+            ids, log_probs = [offer.tokens[n] for n in places], [offer.log_probs[n] for n in places]
             kept.append(offer._replace(tokens=ids, log_probs=log_probs))
         return kept
 

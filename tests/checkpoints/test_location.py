@@ -61,10 +61,11 @@ def hub(make_checkpoint, tiny_checkpoint, tmp_path, monkeypatch):
     location.locate_on_hub.cache_clear()
 
 
-def test_only_what_is_needed_is_downloaded(hub):
+def test_only_what_is_needed_is_downloaded(hub, tiny_checkpoint):
     with open_source(NAME) as source:
         inspect_source(source)
-    assert hub.downloads == ["config.json", "generation_config.json"]
+    configs = ["config.json", "generation_config.json"]  # transformers 4.20 writes only the first.
+    assert hub.downloads == [name for name in configs if (tiny_checkpoint / name).exists()]
     assemble(NAME, load_weights=False)
     assert "model.safetensors" not in hub.downloads
     assemble(NAME)

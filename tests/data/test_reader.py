@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import pickle
@@ -178,6 +179,7 @@ def test_samplers_sort_by_tokens_even_when_texts_are_tiny(
 def test_memory_does_not_grow_with_the_file(make_reader, write):
     def peak(count):
         instances = make_reader().read(write(numbered(count), f"{count}.tsv"))
+        gc.collect()  # It empties Python's lists of free objects, whose reuse is not traced.
         tracemalloc.start()
         deque(instances, maxlen=0)
         size = tracemalloc.get_traced_memory()[1]
