@@ -1,8 +1,11 @@
-"""What the benchmarks share: a process for each contender, memory readings and tables."""
+"""What the benchmarks share: the device, a process for each contender, readings and tables."""
 
+import argparse
 import multiprocessing
+import os
 import platform
 import re
+import time
 from importlib.metadata import version
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,6 +24,63 @@ MT5_SMALL = {
 }
 MULTILINGUAL_TOKENIZER = "FacebookAI/xlm-roberta-base"
 FLAN = "google/flan-t5-small"
+_DEVICE = "BENCHMARK_CUDA_DEVICE"
+
+
+def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds --threads and --cuda-device, which reach every process that is started afterwards."""
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--cuda-device", type=int, default=-1, help="the GPU's id; -1 is the CPU")
+    args = parser.parse_args()
+    os.environ.update({"OMP_NUM_THREADS": str(args.threads), _DEVICE: str(args.cuda_device)})
+    if on_gpu():
+        problem = in_own_process(_device_problem)
+        if problem:
+            parser.error(problem)
+    return args
+
+
+def _device_problem() -> str:
+    from allennlp_t5heads.compat.devices import require_device
+
+    try:
+        require_device(cuda_device())
+    except Exception as error:
+        return str(error)
+    return ""
+
+
+def cuda_device() -> int:
+    return int(os.environ.get(_DEVICE, -1))
+
+
+def on_gpu() -> bool:
+    return cuda_device() >= 0
+
+
+def device() -> str:
+    """The device as torch names it."""
+    return f"cuda:{cuda_device()}" if on_gpu() else "cpu"
+
+
+def _cuda() -> Any:
+    import torch
+
+    return torch.cuda
+
+
+def clock() -> float:
+    """Seconds, read when the device has finished the work that it was given."""
+    if on_gpu():
+        _cuda().synchronize(cuda_device())
+    return time.perf_counter()
+
+
+def has_bfloat16() -> bool:
+    """Whether the device has instructions for it."""
+    if on_gpu():
+        return _cuda().get_device_capability(cuda_device())[0] >= 8
+    return "bf16" in Path("/proc/cpuinfo").read_text()
 
 
 class Contender:
@@ -55,7 +115,9 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def peak_megabytes() -> float:
-    """This process's largest resident size so far, as Linux counts it."""
+    """This process's largest resident size so far, or on a GPU the most that its tensors held."""
+    if on_gpu():
+        return _cuda().max_memory_allocated(cuda_device()) / 1e6
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
@@ -104,9 +166,10 @@ def news_sample(data: Path, language: str) -> List[str]:
 def describe_machine(*packages: str) -> str:
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
-    return (
-        f"{(processor or [platform.machine()])[0]}; Python {platform.python_version()}, {versions}"
-    )
+    machine = (processor or [platform.machine()])[0]
+    if on_gpu():
+        machine = f"{_cuda().get_device_name(cuda_device())}, beside {machine}"
+    return f"{machine}; Python {platform.python_version()}, {versions}"
 
 
 def markdown_table(rows: List[Dict[str, Any]]) -> str:

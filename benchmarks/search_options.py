@@ -5,12 +5,19 @@ Every output has about the same length, so that a job is not quick for writing l
 
 import argparse
 import logging
-import time
 from pathlib import Path
 from typing import Any, Callable, Dict
 
 import torch
-from harness import FLAN, describe_machine, markdown_table, news_sample
+from harness import (
+    FLAN,
+    clock,
+    cuda_device,
+    describe_machine,
+    markdown_table,
+    news_sample,
+    parse_arguments,
+)
 
 from allennlp_t5heads import T5HeadsPredictor
 
@@ -22,7 +29,7 @@ PATTERN = rf"(\w+[,.]? ){{{STEPS}}}"
 
 
 def jobs(data: Path) -> Dict[str, Callable[[], Any]]:
-    predictor = T5HeadsPredictor.load(FLAN, prefix="translate English to German: ")
+    predictor = T5HeadsPredictor.load(FLAN, None, cuda_device(), "translate English to German: ")
     texts, tokenizer = news_sample(data, "en")[:64], predictor.model.tokenizer
     german = tokenizer.encode(news_sample(data, "de"))
     choices = tokenizer.decode([ids[: STEPS - 1] for ids in german if len(ids) >= STEPS])[:4]
@@ -45,17 +52,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds wmt/")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=2)
-    args = parser.parse_args()
+    args = parse_arguments(parser)
     torch.set_num_threads(args.threads)
     logging.disable(logging.WARNING)  # of outputs that reach the limit
     runs = jobs(args.data)
     best = dict.fromkeys(runs, float("inf"))
     for _ in range(args.rounds):
         for name, run in runs.items():
-            start = time.perf_counter()
+            start = clock()
             run()
-            best[name] = min(best[name], time.perf_counter() - start)
+            best[name] = min(best[name], clock() - start)
     print(describe_machine("torch"), f"; {args.threads} threads\n")
     rows = [
         {"Job": name, "Seconds": f"{seconds:.2f}", "Time": f"{seconds / best['generate']:.2f}×"}

@@ -24,7 +24,17 @@ from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from decode import _convert, _converted_folder
-from harness import Contender, describe_machine, in_own_process, lines, markdown_table
+from harness import (
+    Contender,
+    cuda_device,
+    describe_machine,
+    device,
+    in_own_process,
+    lines,
+    markdown_table,
+    on_gpu,
+    parse_arguments,
+)
 
 MODEL = "google-t5/t5-small"
 MAX_STEPS = 128
@@ -39,7 +49,9 @@ def ctranslate2_batches(tokenizer: Any, work: Path) -> Callable[[List[List[int]]
     import ctranslate2
 
     threads = int(os.environ["OMP_NUM_THREADS"])
-    model = ctranslate2.Translator(str(_converted_folder(MODEL, work)), intra_threads=threads)
+    place = {"device": "cuda", "device_index": cuda_device()} if on_gpu() else {}
+    folder = str(_converted_folder(MODEL, work))
+    model = ctranslate2.Translator(folder, intra_threads=threads, **place)
 
     def run(sources: List[List[int]], tell: Tell) -> None:
         def on_token(step: Any) -> None:
@@ -58,7 +70,7 @@ def ctranslate2_batches(tokenizer: Any, work: Path) -> Callable[[List[List[int]]
 def transformers_batches(tokenizer: Any, work: Path) -> Callable[[List[List[int]], Tell], None]:
     from transformers import T5ForConditionalGeneration
 
-    model = T5ForConditionalGeneration.from_pretrained(MODEL)
+    model = T5ForConditionalGeneration.from_pretrained(MODEL).to(device())
 
     class Streamer:
         def __init__(self, tell: Tell) -> None:
@@ -76,7 +88,7 @@ def transformers_batches(tokenizer: Any, work: Path) -> Callable[[List[List[int]
             pass
 
     def run(sources: List[List[int]], tell: Tell) -> None:
-        padded = tokenizer.pad({"input_ids": sources}, return_tensors="pt")
+        padded = tokenizer.pad({"input_ids": sources}, return_tensors="pt").to(device())
         model.generate(**padded, max_new_tokens=MAX_STEPS, streamer=Streamer(tell))
 
     return run
@@ -131,7 +143,7 @@ class Offline:
         from allennlp_t5heads import T5HeadsPredictor
 
         logging.disable(logging.WARNING)
-        self.predictor = T5HeadsPredictor.load(MODEL)
+        self.predictor = T5HeadsPredictor.load(MODEL, cuda_device=cuda_device())
 
     def timed(self, sources: List[str]) -> Tuple[float, List[str]]:
         start = time.perf_counter()
@@ -172,6 +184,7 @@ def start_server(name: str, work: Path) -> Tuple[Any, int]:
         port = free.getsockname()[1]
     if name == "t5heads":
         command = [sys.executable, "-m", "allennlp", "t5heads", "serve", MODEL, "--port", str(port)]
+        command += ["--cuda-device", str(cuda_device())]
         process: Any = subprocess.Popen(command, env={**os.environ, "T5HEADS_API_KEY": ""})
         is_alive = lambda: process.poll() is None  # noqa: E731
     else:
@@ -213,9 +226,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--clients", nargs="+", type=int, choices=COUNTS, default=list(COUNTS))
     parser.add_argument("--count", type=int, help=f"sentences in each run, in place of {COUNTS}")
-    parser.add_argument("--threads", type=int, default=2)
-    args = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = str(args.threads)
+    args = parse_arguments(parser)
     args.work.mkdir(parents=True, exist_ok=True)
     counts = {clients: args.count or COUNTS[clients] for clients in args.clients}
     sources = in_own_process(news, args.data, max(counts.values()))

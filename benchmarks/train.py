@@ -2,26 +2,31 @@
 
 Each runs in its own process, with dropout 0.1 and fused AdamW. A step includes tokenizing. The
 first step is a warm-up, and gives the loss without dropout, which shows that both do the same sum.
+On a GPU both take their steps with TF32, as our trainer does.
 """
 
 import argparse
 import json
 import logging
-import os
 import random
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from harness import (
     FLAN,
     Contender,
+    clock,
+    cuda_device,
     describe_machine,
+    device,
+    has_bfloat16,
     in_own_process,
     lines,
     markdown_table,
+    on_gpu,
+    parse_arguments,
     peak_megabytes,
     random_mt5,
 )
@@ -47,12 +52,15 @@ class Trainer:
             return self.loss(batch).item()
 
     def step(self, batch: Batch) -> float:
-        start = time.perf_counter()
+        import torch
+
+        torch.backends.cuda.matmul.allow_tf32 = on_gpu()
+        start = clock()
         self.model.train()
         self.optimizer.zero_grad()
         self.loss(batch).backward()
         self.optimizer.step()
-        return time.perf_counter() - start
+        return clock() - start
 
     def memory(self) -> float:
         return peak_megabytes()
@@ -69,17 +77,18 @@ class Ours(Trainer):
 
         logging.disable(logging.WARNING)  # SciTLDR's texts are cut on purpose
         block = Params({"type": "t5heads", "model_name": name, "metrics": [], **keys})
-        self.model = Model.from_params(block, vocab=Vocabulary.empty())
+        self.model = Model.from_params(block, vocab=Vocabulary.empty()).to(device())
         self.reader = T5HeadsReader(name, "", *limits)
         self.optimizer = FastAdamW(list(self.model.named_parameters()), lr=1e-4)
 
     def loss(self, batch: Batch) -> Any:
         from allennlp.data import allennlp_collate
+        from allennlp.nn.util import move_to_device
 
         instances = [self.reader.text_to_instance(*pair) for pair in batch]
         for instance in instances:
             instance.index_fields(self.model.vocab)
-        return self.model(**allennlp_collate(instances))["loss"]
+        return self.model(**move_to_device(allennlp_collate(instances), cuda_device()))["loss"]
 
     def work(self, batch: Batch) -> Tuple[int, float]:
         """The real tokens, and the arithmetic that their weight products need, both ways."""
@@ -102,13 +111,13 @@ class Transformers(Trainer):
 
         self.limits = limits
         self.tokenizer = AutoTokenizer.from_pretrained(name)
-        self.model = T5ForConditionalGeneration.from_pretrained(name)
+        self.model = T5ForConditionalGeneration.from_pretrained(name).to(device())
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
 
     def loss(self, batch: Batch) -> Any:
         options = {"padding": True, "truncation": True, "return_tensors": "pt"}
         source, target = (
-            self.tokenizer(list(texts), max_length=limit, **options)
+            self.tokenizer(list(texts), max_length=limit, **options).to(device())
             for texts, limit in zip(zip(*batch), self.limits)
         )
         labels = target.input_ids.masked_fill(target.attention_mask == 0, -100)
@@ -123,19 +132,21 @@ class Entry(NamedTuple):
 
 
 def product_rate() -> float:
-    """The best float32 operations a second that this machine reaches on a large product."""
-    import timeit
-
+    """The best float32 operations a second that the device reaches on a large product."""
     import torch
 
     from allennlp_t5heads.compat.kernels import product
 
-    operands = torch.randn(1024, 512), torch.randn(2048, 512)
-    seconds = min(
-        min(timeit.repeat(lambda kernel=kernel: kernel(*operands), number=3, repeat=20)) / 3
-        for kernel in (product, torch.nn.functional.linear)
-    )
-    return 2 * 1024 * 512 * 2048 / seconds
+    torch.backends.cuda.matmul.allow_tf32 = on_gpu()
+    width = 4096 if on_gpu() else 512
+    rows, weight = (torch.randn(count * width, width, device=device()) for count in (2, 4))
+    seconds = []
+    for kernel in [product, torch.nn.functional.linear] * 20:
+        start = clock()
+        for _ in range(3):
+            kernel(rows, weight)
+        seconds.append((clock() - start) / 3)
+    return 2 * rows.numel() * len(weight) / min(seconds)
 
 
 def multi30k_batches(data: Path, count: int, grouped: bool) -> List[Batch]:
@@ -193,7 +204,7 @@ def run_workload(name: str, args: argparse.Namespace) -> List[Dict[str, Any]]:
     batches = multi30k_batches(args.data, 1 + args.steps, grouped=name == "grouped")
     if name == "unsorted":
         entries.append(Entry("t5heads, output term", Ours, FLAN, {"disagreement": {}}))
-        if "bf16" in Path("/proc/cpuinfo").read_text():
+        if has_bfloat16():
             entries.append(Entry("t5heads, bfloat16", Ours, FLAN, {"precision": "bfloat16"}))
     if name != "mt5":
         return race(entries, batches)
@@ -211,9 +222,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/bench"), help="for model files")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--steps", type=int, default=12, help="timed; large workloads run half")
-    parser.add_argument("--threads", type=int, default=2)
-    args = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = str(args.threads)
+    args = parse_arguments(parser)
     args.work.mkdir(parents=True, exist_ok=True)
     rate = in_own_process(product_rate)
     print(describe_machine("torch", "transformers"), end="; ")
@@ -229,7 +238,7 @@ def main() -> None:
                 {
                     "Workload": name,
                     "System": result["label"],
-                    "Step seconds": f"{seconds:.2f}",
+                    "Step seconds": f"{seconds:.3g}",
                     "Tokens/s": f"{work['tokens'] / seconds:.0f}",
                     "× transformers": f"{theirs['seconds'] / seconds:.2f}",
                     "Peak MB": f"{result['memory']:.0f}",
