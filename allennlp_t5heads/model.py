@@ -197,7 +197,7 @@ class T5HeadsModel(Model):
             raise explain_bad_loss(self.t5, losses.total.item())
         if counts:
             tokens = int(target.mask.sum())
-            self._means["nll"].add(losses.surprisals.sum(dtype=torch.float64).item(), tokens)
+            self._means["nll"].add(losses.surprisals.cpu().double().sum().item(), tokens)
             if losses.disagreement is not None:
                 self._means["cross_entropy"].add(losses.cross_entropy.item(), 1)
                 self._means["disagreement"].add(losses.disagreement.item(), 1)

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
-import torch
 from allennlp.common import Params
 
 from allennlp_t5heads.commands.configs import shipped_folder
 from allennlp_t5heads.commands.stock.config import checked_config
+from allennlp_t5heads.compat.devices import chosen_device
 from allennlp_t5heads.data.frames import frame_rows, is_dataset, is_frame, plain_fields
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.errors import InputError
@@ -58,11 +58,10 @@ def train(
     with _logging_as_it_was():
         config = _config({"model": model, **arguments}, reader, overrides or {}, folder, force)
         config.params.update(stored)
+        keys = config.as_flat_dict()  # Training uses the config up.
         train_run(config, folder, recover, force, files=files)
-    device = arguments.get("device")
-    device = int(torch.cuda.is_available()) - 1 if device is None else device
-    first_device = device[0] if isinstance(device, (list, tuple)) else device
-    return T5HeadsPredictor.load(Path(folder, "model.tar.gz"), cuda_device=first_device)
+    device, *_ = keys.get("distributed.cuda_devices") or [keys.get("trainer.cuda_device")]
+    return T5HeadsPredictor.load(Path(folder, "model.tar.gz"), cuda_device=chosen_device(device))
 
 
 def _as_file(name: str, data: Any) -> Tuple[str, bytes, List[str]]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence
 
-from allennlp.common.checks import check_for_gpu
 from allennlp.common.util import JsonDict
 from allennlp.data import DatasetReader, Instance
 from allennlp.models import Model
@@ -20,6 +19,7 @@ from allennlp_t5heads.analysis.attention_maps import (
 )
 from allennlp_t5heads.answers import Answer, Question, needs_whole_source, output_line
 from allennlp_t5heads.checkpoints import open_model
+from allennlp_t5heads.compat.devices import require_device
 from allennlp_t5heads.data.frames import is_frame
 from allennlp_t5heads.data.pairs import Pair, Prompt
 from allennlp_t5heads.data.reader import Input, T5HeadsReader
@@ -76,7 +76,7 @@ class T5HeadsPredictor(Predictor):
             task["source_prefix"] = prefix
         if task.get("source_template"):
             task.setdefault("source_field", None)
-        check_for_gpu(cuda_device)
+        require_device(cuda_device)
         keys = {"model.precision": precision, "model.keep_sentinels": keep_sentinels}
         overrides = {key: value for key, value in keys.items() if value is not None}
         archive = open_model(name, cuda_device, overrides)

@@ -1,6 +1,7 @@
 """The encoder-decoder behind the interface of AllenNLP's `T5` module."""
 
 import dataclasses
+import logging
 from typing import Any, ClassVar, Dict, List, Optional, Tuple, Type
 
 import torch
@@ -8,7 +9,11 @@ import torch.nn.functional as F
 from allennlp.common import Lazy, Params
 from allennlp.modules.transformer.t5 import T5, T5Output
 from allennlp.nn.beam_search import BeamSearch
-from allennlp.nn.checkpoint import CheckpointWrapper
+from allennlp.nn.checkpoint import (
+    CheckpointWrapper,
+    FairScaleCheckpointWrapper,
+    TorchCheckpointWrapper,
+)
 from allennlp.nn.parallel import DdpAccelerator
 from torch import Tensor, nn
 
@@ -24,6 +29,8 @@ from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.modules.stack import StackOutput
+
+logger = logging.getLogger(__name__)
 
 _IGNORED_LABEL = -100
 
@@ -90,6 +97,10 @@ class T5HeadsModule(EncoderDecoder, T5):
     def wrap_blocks(self, *wrappers: Any) -> None:
         """Apply gradient checkpointing or sharding to each block. `None` is skipped."""
         for wrapper in filter(None, wrappers):
+            if type(wrapper) is FairScaleCheckpointWrapper:
+                # It recomputes bfloat16 in another type, and restores only one GPU's generator.
+                logger.info("torch's checkpoint wrapper stands in for FairScale's: no offloading.")
+                wrapper = TorchCheckpointWrapper()
             for stack in (self.encoder, self.decoder):
                 for index, block in enumerate(stack.blocks):
                     stack.blocks[index] = wrapper.wrap_module(block)

@@ -38,7 +38,7 @@ def head_diversity(
         for term, disagreement in TERMS.items():
             if record.softmax or term != "position":
                 per_token = disagreement(record)
-                sums[record.site, record.layer, term] += float(per_token.double().sum())
+                sums[record.site, record.layer, term] += float(per_token.cpu().double().sum())
                 tokens[record.site, record.layer, term] += len(per_token)
 
     probe_pairs(module, sources, targets, batch_size, tally)

@@ -77,4 +77,4 @@ class DotProductAttention(HeadAttention):
         if kernels.on_cpu(queries) and (rate or torch.is_grad_enabled()):
             return None
         addend = span.addend(bias, queries.dtype)
-        return F.scaled_dot_product_attention(queries, keys, values, addend, rate, scale=self.scale)
+        return kernels.fused_attention(queries, keys, values, addend, rate, self.scale)

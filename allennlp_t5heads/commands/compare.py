@@ -6,12 +6,12 @@ Each difference is the second's score less the first's, with a paired bootstrap'
 import argparse
 import logging
 
-from allennlp.common.checks import check_for_gpu
 from allennlp.common.params import parse_overrides
 from allennlp.models.archival import Archive
 
 from allennlp_t5heads.checkpoints import open_model
 from allennlp_t5heads.commands import options
+from allennlp_t5heads.compat.devices import require_device
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.evaluation import compare_models, limited_as_asked
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.samples not in _SAMPLES or args.seed < 0:
         raise InputError("--samples must be from 100 to 100,000, and --seed at least 0.")
-    check_for_gpu(args.cuda_device)
+    require_device(args.cuda_device)
     first, second = _open(args, args.first), _open(args, args.second)
     first, second = _completed(first, args.first, second), _completed(second, args.second, first)
     found = compare_models(

@@ -88,16 +88,24 @@ def autocast_dtype(device: torch.device) -> Optional[torch.dtype]:
     return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
 
 
-def _has_fused_attention() -> bool:
+HAS_FUSED_ATTENTION = hasattr(torch.backends.cuda, "enable_cudnn_sdp")  # from torch 2.3
+
+
+def fused_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, addend: Tensor, rate: float, scale: float
+) -> Tensor:
+    """By any of torch's kernels but cuDNN's, which makes a plan for each new shape.
+
+    It also refuses a bias that needs gradients. A checkpointed block's first pass needs none, so
+    its second would take another kernel, with other dropout masks.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
-        ones = torch.ones(1, 1, 1, 1)
-        F.scaled_dot_product_attention(ones, ones, ones, scale=1.0)
-    except (AttributeError, TypeError):
-        return False
-    return True
-
-
-HAS_FUSED_ATTENTION = _has_fused_attention()
+        return F.scaled_dot_product_attention(queries, keys, values, addend, rate, scale=scale)
+    finally:
+        if was_enabled:  # Otherwise another thread may be about to turn it on again.
+            torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def fastest_adamw_options(parameters: Iterable[Tensor]) -> Dict[str, Any]:

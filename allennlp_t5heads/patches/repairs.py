@@ -24,6 +24,7 @@ from allennlp_t5heads.patches.mechanism import lend, patch
 warnings.filterwarnings("ignore", "pkg_resources is deprecated", module=r"rouge\.")
 warnings.filterwarnings("ignore", "You are using a .*Python version", module=r"google\.")
 warnings.filterwarnings("ignore", r"`torch\.cuda\.amp\..* is deprecated", module=r"allennlp\.")
+warnings.filterwarnings("ignore", r"torch\.cuda\.reset_max_memory_allocated", module=r"allennlp\.")
 
 _Plateau = torch.optim.lr_scheduler.ReduceLROnPlateau
 

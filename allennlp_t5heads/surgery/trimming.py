@@ -5,12 +5,12 @@ from collections import Counter
 from contextlib import suppress
 from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
-from allennlp.common.checks import check_for_gpu
 from allennlp.common.util import int_to_device
 
 from allennlp_t5heads.answers import Question, answers
 from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.checkpoints.vocabulary import trim
+from allennlp_t5heads.compat.devices import require_device
 from allennlp_t5heads.data.pairs import Pair
 from allennlp_t5heads.data.texts import read_texts
 from allennlp_t5heads.decoding.options import SearchOptions
@@ -47,7 +47,7 @@ def trim_and_try(
     The trial is of a second trim, which leaves out the rows that it is measured on.
     """
     trimmable_model(whole.tokenizer)  # refuses before any text is read
-    check_for_gpu(cuda_device)
+    require_device(cuda_device)
     pairs = _unseen_pairs(whole, paths, encoding, max_pairs)
     sources = {text.strip() for pair in pairs for text in pair.segments[1::2] or [pair.source]}
     targets = Counter(text.strip() for pair in pairs for text in pair.references)

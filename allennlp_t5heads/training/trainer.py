@@ -11,6 +11,7 @@ from allennlp.nn.parallel import DdpWrappedModel, TorchDdpAccelerator
 from allennlp.training import GradientDescentTrainer, Trainer
 from allennlp.training.callbacks import ShouldValidateCallback
 
+from allennlp_t5heads.compat.devices import chosen_device, tensor_float_32
 from allennlp_t5heads.compat.serialization import save_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import new_file
@@ -49,6 +50,7 @@ class RunTrainer(GradientDescentTrainer):
                 raise InputError(f"trainer.{key} is not a key of AllenNLP's trainer.")
         if not RunFolder(keys["serialization_dir"]).has_states():  # Recovery could not mend one.
             _check_patterns(model, keys)
+        keys["cuda_device"] = chosen_device(keys.get("cuda_device"))
         if keys.get("distributed"):
             end_with_parent()
         wrapper = keys.get("ddp_accelerator")
@@ -85,7 +87,8 @@ class RunTrainer(GradientDescentTrainer):
             if isinstance(callback, ShouldValidateCallback):
                 self._should_validate_this_epoch = callback._should_validate(epoch)
                 callback.on_epoch = lambda *args, **kwargs: None
-        return super()._train_epoch(epoch)
+        with tensor_float_32(self.cuda_device):  # Validation comes after, and stays exact.
+            return super()._train_epoch(epoch)
 
     def _save_model_state(self, path: str) -> None:
         """Never in place: the old file may be a link to a checkpoint, or in use."""

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, ContextManager, List
 
 from allennlp.common import logging as common_logging
-from allennlp.common.checks import check_for_gpu
 from allennlp.models.archival import Archive
 
 from allennlp_t5heads import checkpoints
 from allennlp_t5heads.commands import plugins, terminal
 from allennlp_t5heads.commands.ownership import is_our_model
+from allennlp_t5heads.compat.devices import require_device
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, Reads, new_file
@@ -22,7 +22,7 @@ from allennlp_t5heads.task import READERS
 def open_model(args: argparse.Namespace) -> Archive:
     if args.batch_size is not None and args.batch_size < 1:
         raise InputError(f"--batch-size is {args.batch_size}, but must be at least 1.")
-    check_for_gpu(args.cuda_device)
+    require_device(args.cuda_device)
     common_logging.FILE_FRIENDLY_LOGGING = args.file_friendly_logging
     terminal.use_utf8(sys.stdout)
     name = args.archive_file
