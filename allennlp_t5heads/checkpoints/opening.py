@@ -114,9 +114,11 @@ def _readers(config: Params, folder: Optional[str]) -> Tuple[DatasetReader, Data
 
 
 def _trained_model(config: Params, run: Location, weights_file: Optional[str]) -> Model:
-    lock = run.folder / "vocabulary" / ".lock"
-    if lock.is_symlink() and not run.owns(lock):  # An old filelock would empty its target.
-        raise InputError(f"{run.name} has a link in place of vocabulary/.lock. Delete it.")
+    for file in run.folder.glob("vocabulary/*"):  # AllenNLP reads each, and may empty the lock.
+        if not run.owns(file):
+            raise InputError(
+                f"{run.name} has a link in place of vocabulary/{file.name}. Put the file there."
+            )
     weights = weights_file or get_weights_path(run.folder)
     model_class = Model.by_name(str(stored_config.as_block(config.params["model"]).get("type")))
     if getattr(model_class, "_load", Model._load).__module__ == Model.__module__:

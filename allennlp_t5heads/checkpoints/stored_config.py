@@ -7,12 +7,13 @@ import os
 import pickle
 import re
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Callable, Collection, Dict, Iterator, Mapping, NamedTuple, Optional, Tuple
 
-from allennlp.common import Registrable
+from allennlp.common import Params, Registrable
+from allennlp.common.params import remove_keys_from_params
 from allennlp.data import DatasetReader, TokenIndexer, Tokenizer
 from allennlp.models import Model
 
@@ -26,11 +27,14 @@ from allennlp_t5heads.task import READERS
 _OPENING_KINDS = (Model, DatasetReader, Tokenizer, TokenIndexer)
 _PARTS_OF_A_T5 = """t5 seq2seq cnn_dm interleaving sharded multitask multitask_shim single_id
     pretrained_transformer pretrained_transformer_mismatched whitespace just_spaces""".split()
-_WRITES_OR_RUNS = re.compile(r"\.(serialization_dir|trust_remote_code)$")
 _NAMES_A_PLACE = re.compile(
     r"^model\.vocab$|\.(_pretrained|serialization_dir|saved_weights|trust_remote_code)$"
     r"|\.tokenizer_kwargs\..*(file|dir|path|folder|proxies)$"
 )
+# Another kind of model may have any parts, so only a key's name and its text can tell.
+_NAMES_A_FILE = re.compile(r"[._](file|filename|path|dir|directory|folder)s?(\.\d+)?$")
+_NAMES_NO_FILE = re.compile(r"\.type$|namespace$|^model\.archive_file$")
+_EVALUATION = ("data_loader", "validation_data_loader", "evaluation")
 # No other key is touched, since a user's own part may need its file again.
 _LOCAL_PATH = re.compile(
     r"^model\.(model_name|weights_path)$|^\w*dataset_reader\..*model_name$"
@@ -103,14 +107,35 @@ def check_keys(
     config: Mapping[str, Any], origin: str, given: Collection[str] = (), is_t5: bool = True
 ) -> None:
     """Refuse what would open, write or run something, unless the user has `given` it anew."""
+    built = ("model", *READERS, *(() if is_t5 else _EVALUATION))
+    blocks = copy.deepcopy({key: config.get(key) for key in built})
+    if not is_t5:  # AllenNLP drops the keys that only began its training, such as pretrained_file.
+        remove_keys_from_params(Params(as_block(blocks["model"])))
     replaced = tuple(f"{name}." for name in given)
-    for block, key, name in _entries({key: config.get(key) for key in ("model", *READERS)}):
-        is_risky = block[key] and (_NAMES_A_PLACE if is_t5 else _WRITES_OR_RUNS).search(name)
-        if is_risky and not f"{name}.".startswith(replaced):
-            raise InputError(
-                f"{origin} sets {name} in its config.json, which could open other files or run "
-                "code. If you trust it, give that key again as an override (-o)."
-            )
+    risky = [
+        name
+        for block, key, name in _entries(blocks)
+        if block[key] and not f"{name}.".startswith(replaced)
+        if (_NAMES_A_PLACE.search(name) if is_t5 else _reaches_out(name, block[key]))
+    ]
+    if risky:
+        raise InputError(
+            f"{origin} sets {' and '.join(risky)} in its config.json, which could open other files "
+            "or run code. If you trust it, give each such key again as an override (-o)."
+        )
+
+
+def _reaches_out(name: str, value: Any) -> bool:
+    """Whether a key runs code, or names a file, a folder or an address that is no base model."""
+    if name.endswith(".trust_remote_code"):
+        return True
+    if not isinstance(value, str) or _NAMES_NO_FILE.search(name):
+        return False
+    path = os.path.expanduser(value)
+    if name.endswith("model_name") and os.path.isfile(os.path.join(path, "config.json")):
+        return False
+    is_there = os.path.exists(path) and bool(path.strip("./"))  # "/" is a common delimiter.
+    return is_there or "://" in value or bool(_NAMES_A_FILE.search(name))
 
 
 def point_at(run: Location, config: Dict[str, Any]) -> None:
@@ -132,9 +157,16 @@ def without_local_paths(config: Mapping[str, Any]) -> Dict[str, Any]:
     """A copy in which only the last part is left of each absolute path."""
     config = copy.deepcopy(dict(config))
     for block, key, name in _entries(config):
-        if isinstance(block[key], str) and os.path.isabs(block[key]) and _LOCAL_PATH.search(name):
-            block[key] = f"./{Path(block[key]).name}"
+        if isinstance(block[key], str) and _LOCAL_PATH.search(name):
+            block[key] = _last_parts(block[key])
     return config
+
+
+def _last_parts(path: str) -> str:
+    with suppress(ValueError):
+        if path.startswith(("{", "[")):  # Parts and lists of data may be JSON within a text.
+            return json.dumps(without_local_paths({"path": json.loads(path)})["path"])
+    return f"./{Path(path).name}" if os.path.isabs(path) else path
 
 
 def as_block(value: Any) -> Dict[str, Any]:

@@ -86,7 +86,8 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, (str, os.PathLike)) and bool(os.fspath(value))
 
 
-def _reader_blocks(keys: Dict[str, Any]) -> Iterator[Dict[str, Any]]:
+def _reader_blocks(keys: Any) -> Iterator[Dict[str, Any]]:
+    keys = keys if isinstance(keys, dict) else {}  # A type's name may stand for its block.
     yield keys
     for part in (keys.get("parts") or {}).values():
         yield {**keys, **part}

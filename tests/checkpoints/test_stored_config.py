@@ -261,7 +261,46 @@ def test_another_kind_of_model_has_no_part_unpickle_or_write(run, tiny_checkpoin
     assert_refused(run(PREDICT), "dataset_reader.serialization_dir")
 
     store({"dataset_reader": {"type": "sequence_tagging"}})
-    assert_refused(run(PREDICT), "objects other than tensors")
+    key = "model.text_field_embedder.token_embedders.a.override_weights_file"
+    assert_refused(run(PREDICT), f"sets {key} in")
+    assert_refused(run(f'{PREDICT} -o {{{{"{key}":"other.th"}}}}'), "objects other than tensors")
+
+
+def test_another_kind_of_model_reads_no_file_that_it_names(run):
+    Path("tags.txt").write_text("big/A dog/N\n")
+    Path("vectors.txt").write_text("dog 1 2\n")
+    Path("tokens").mkdir()  # It only shares its name with a namespace.
+    embedding = {"embedding_dim": 2, "pretrained_file": "vectors.txt", "vocab_namespace": "tokens"}
+    config = {
+        "dataset_reader": {"type": "sequence_tagging", "word_tag_delimiter": "/"},
+        "train_data_path": "tags.txt",
+        "model": {
+            "type": "simple_tagger",
+            "text_field_embedder": {"token_embedders": {"tokens": embedding}},
+            "encoder": {"type": "pass_through", "input_dim": 2},
+        },
+        "data_loader": {"batch_size": 1},
+        "trainer": {"num_epochs": 1, "optimizer": "adam", "cuda_device": -1},
+    }
+    Path("tagger.json").write_text(json.dumps(config))
+    assert run("train tagger.json -s run --force").returncode == 0
+    assert run("evaluate {} tags.txt", "run/model.tar.gz").returncode == 0
+
+    for key, value in [
+        ("data_loader.data_path", "tags.txt"),
+        ("dataset_reader.token_indexers.tokens.vocab_file", "absent.txt"),
+        ("dataset_reader.token_indexers.tokens.model_name", "tokens"),
+        ("model.encoder.lexicon", "vectors.txt"),
+        ("model.encoder.options", "file:///absent.json"),
+    ]:
+        Path("run/config.json").write_text(json.dumps(config))
+        store({key: value})
+        assert_refused(run("evaluate {} tags.txt"), f"sets {key} in")
+
+    Path("run/config.json").write_text(json.dumps(config))
+    Path("run/vocabulary/labels.txt").unlink()
+    Path("run/vocabulary/labels.txt").symlink_to("../../tags.txt")
+    assert_refused(run("evaluate {} tags.txt"), "a link in place of vocabulary/labels.txt")
 
 
 def test_import_packs_nothing_from_outside_the_run(run, tmp_path):
@@ -277,6 +316,16 @@ def test_import_packs_nothing_from_outside_the_run(run, tmp_path):
     assert read_checkpoint("new.tar.gz").files["notes.txt"] == b"kept"
     for name in ("vocabulary/tags.txt", "linked/key.txt", "../private", tmp_path / "private"):
         assert f"{name}: it is" in result.stderr
+
+
+def test_a_data_path_written_as_json_loses_its_folders_too(run, tmp_path):
+    pairs = str(tmp_path / "pairs.tsv")
+    paths = {"train_data_path": {"de": [pairs, "more.tsv"]}, "validation_data_path": [pairs]}
+    store({key: json.dumps(value) for key, value in paths.items()})
+    assert run("t5heads import {} new.tar.gz").returncode == 0
+    config = read_checkpoint("new.tar.gz").config
+    stored = [json.loads(config[key]) for key in paths]
+    assert stored == [{"de": ["./pairs.tsv", "more.tsv"]}, ["./pairs.tsv"]]
 
 
 def test_the_hub_caches_own_links_are_followed(run, tiny_checkpoint):

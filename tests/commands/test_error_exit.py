@@ -37,6 +37,11 @@ def test_a_missing_or_broken_archive_ends_in_a_message(run_allennlp, tmp_path, c
     assert "is not a model archive" in run_allennlp(command, archive, "data").stderr
 
 
+def test_transformers_name_for_an_option_is_answered_with_ours(run_allennlp, tiny_archive):
+    result = run_allennlp("predict", tiny_archive, "-", "-o", '{"model.beam_search.num_beams": 2}')
+    assert result.returncode == 1 and "Did you mean beam_size?" in result.stderr.splitlines()[-1]
+
+
 def test_the_traceback_stays_in_the_log_and_comes_back_on_request(run_allennlp, tmp_path):
     config = tmp_path / "config.json"
     config.write_text("{}")

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from allennlp.common import Params
+from allennlp.data import Vocabulary
 
 from allennlp_t5heads import files
 from allennlp_t5heads.compat.serialization import load_tensors
@@ -56,6 +58,7 @@ def fails_and_changes_nothing(run_allennlp, *arguments):
         "predict m.tar.gz in.jsonl --weights-file run/best.th --output-file run/best.th",
         "predict m.tar.gz par --use-dataset-reader --output-file par.en -o PARALLEL",
         "predict m.tar.gz par --use-dataset-reader --output-file par.de -o PARALLEL",
+        'build-vocab run/config.json m.tar.gz --force -o {"model.model_name":"m.tar.gz"}',
         "t5heads generate m.tar.gz par.en --force --output par.en",
         "t5heads generate m.tar.gz par.en --force --output m.tar.gz",
         "t5heads generate run par.en --force --output run/best.th",
@@ -106,6 +109,7 @@ def test_a_mistake_leaves_the_old_output(run_allennlp, command, cause):
         ("t5heads generate run par.en --force --output out", "out/notes.txt"),
         ("predict run in.jsonl --output-file old.out", "old.out"),
         ("evaluate run test.tsv --output-file out", "out"),
+        ("build-vocab run/config.json out.tar.gz", "out.tar.gz"),
         ("t5heads import run out", "out"),
         ("t5heads export run out", "out/config.json"),
         ("t5heads export run out --force", "out/notes.txt"),
@@ -152,6 +156,17 @@ def test_a_stopped_command_keeps_its_finished_lines_under_another_name(command, 
     assert process.returncode == 128 + number and Path("old.out").read_text() == "Hello\n"
     *lines, rest = Path("old.out.partial").read_text().split("\n")
     assert lines and not rest and not list(Path().glob(".partial-*"))
+
+
+def test_build_vocab_replaces_its_archive_only_with_force(run_allennlp):
+    Path("tags.txt").write_text("big###A dog###N\n")
+    keys = {"dataset_reader": "sequence_tagging", "data_loader": {"batch_size": 1}}
+    Path("tags.json").write_text(json.dumps({**keys, "train_data_path": "tags.txt"}))
+    command = ["build-vocab", "tags.json", "m.tar.gz"]
+    assert "--force" in fails_and_changes_nothing(run_allennlp, *command)
+    block = json.loads(run_allennlp(*command, "--force").stdout.splitlines()[-1])
+    vocabulary = Vocabulary.from_params(Params(block))
+    assert vocabulary.get_token_to_index_vocabulary("labels") == {"A": 0, "N": 1}
 
 
 def test_an_old_output_is_replaced_through_a_link_and_a_device_is_written_to(run_allennlp):

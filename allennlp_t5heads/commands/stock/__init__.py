@@ -5,7 +5,7 @@ from types import ModuleType
 
 from allennlp.commands import Subcommand
 
-from allennlp_t5heads.commands.stock import config, evaluate, predict, train
+from allennlp_t5heads.commands.stock import build_vocab, config, evaluate, predict, train
 
 
 def _replace(name: str, module: ModuleType) -> None:
@@ -24,5 +24,6 @@ def _replace(name: str, module: ModuleType) -> None:
 _replace("train", train)
 _replace("predict", predict)
 _replace("evaluate", evaluate)
-for _name in ("find-lr", "build-vocab", "count-instances"):
-    _replace(_name, config)
+_replace("build-vocab", build_vocab)
+_replace("find-lr", config)
+_replace("count-instances", config)

@@ -13,7 +13,7 @@ from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.commands.ownership import is_our_config
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, leads_out, refuse_to_overwrite, refuse_to_replace
+from allennlp_t5heads.files import PathLike, leads_out, refuse_to_replace
 from allennlp_t5heads.training.run_folder import LOCK, RunFolder
 
 _NAMES_A_FILE = re.compile("path|file|directory|model_name")
@@ -25,7 +25,7 @@ _COUNTS = re.compile(
 
 
 def run(args: argparse.Namespace) -> None:
-    """`find-lr`, `build-vocab` and `count-instances` only need their config checked."""
+    """`find-lr` and `count-instances` only need their config checked."""
     checked_config(args)
     args.stock_run(args)
 
@@ -40,11 +40,8 @@ def checked_config(args: argparse.Namespace) -> Params:
         terminal.make_readable()
         check_counts(params)
         _check_training(params.params)
-    if getattr(args, "force", False):
-        if hasattr(args, "output_path"):
-            refuse_to_overwrite(args.output_path, [args.param_path, *_files_named(params)])
-        else:
-            _check_before_deleting(Path(args.serialization_dir), Path(args.param_path), params)
+    if getattr(args, "force", False) and hasattr(args, "serialization_dir"):
+        _check_before_deleting(Path(args.serialization_dir), Path(args.param_path), params)
     return params
 
 
@@ -54,12 +51,12 @@ def _check_before_deleting(folder: Path, config: Path, params: Params) -> None:
             pass  # No run is still going there.
     # A run's own config.json is written again, so it is not lost.
     is_rewritten = config.resolve() == folder.resolve() / "config.json"
-    for source in [Path.cwd(), None if is_rewritten else config, *_files_named(params)]:
+    for source in [Path.cwd(), None if is_rewritten else config, *files_named(params)]:
         if source:
             refuse_to_replace(source, folder)
 
 
-def _files_named(params: Params) -> List[PathLike]:
+def files_named(params: Params) -> List[PathLike]:
     named = {key: name for key, name in params.as_flat_dict().items() if _NAMES_A_FILE.search(key)}
     reader = params.params.get("dataset_reader")
     files: List[PathLike] = [file for name in named.values() for file in files_of(name, reader)]
