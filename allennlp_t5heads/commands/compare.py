@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=SEED, metavar="N", help="of the bootstrap")
     parser.add_argument("--batch-size", type=options.positive, metavar="N", help="rows at a time")
-    parser.add_argument("--cuda-device", type=int, default=-1, help="the GPU's id; -1 is the CPU")
+    options.add_device(parser)
     options.add_json(parser)
 
 

@@ -33,6 +33,10 @@ def add_running_model(parser: argparse.ArgumentParser) -> None:
     """MODEL, with what `load_predictor` needs to run it."""
     add_model(parser)
     parser.add_argument("--prefix", help="text to put before each source, replacing an archive's")
+    add_device(parser)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cuda-device", type=int, default=-1, help="the GPU's id; -1 is the CPU")
 
 
