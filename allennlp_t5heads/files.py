@@ -30,6 +30,9 @@ _MODEL_FILES = set(
     "generation_config.json model.safetensors pytorch_model.bin special_tokens_map.json "
     "t5heads.json tokenizer.json tokenizer_config.json".split()
 )
+_SHARD_FILE = re.compile(
+    r"(pytorch_)?model(-\d+-of-\d+\.(safetensors|bin)|\.(safetensors|bin)\.index\.json)"
+)
 # What else a model or run folder is read for. Its other files, such as earlier outputs, are not.
 _MODEL_PATTERNS = (
     "*.safetensors *.bin *.index.json *.th model.tar.gz meta.json vocabulary/*".split()
@@ -158,6 +161,7 @@ def _check_folder(path: Path, force: bool) -> bool:
         raise InputError(f"{path} is a file. Give the name of a folder to write.")
     present = set(os.listdir(path) if path.exists() else ())
     others = present - _MODEL_FILES - ({"README.md"} if "t5heads.json" in present else set())
+    others -= set(filter(_SHARD_FILE.fullmatch, others))
     if others:
         raise InputError(
             f"{path} already exists, and holds {min(others)}, which replacing it would delete. "
