@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--minutes", required=True, type=_above_zero, metavar="M", help="for the whole command")
     add("--speedup", type=_above_zero, metavar="X", help="choose sizes this much faster in batches")
     surgery_options.add_sizes(parser)
+    add("--trim", action="store_true", help="keep only the tokens of the sources and answers")
     add("--no-refit", action="store_true", help="only cut neurons out, for comparison")
     options.add_count(parser, "--beam-size", "the result's, with which both models are compared")
     surgery_options.add_reader(parser)
@@ -69,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
         args.speedup,
         sizes,
         head_sizes,
+        args.trim,
         not args.no_refit,
         args.prefix,
         args.beam_size,
@@ -87,6 +89,7 @@ def run(args: argparse.Namespace) -> None:
     report = {
         "archive": str(archive),
         **found.sizes._asdict(),
+        "vocab_sizes": found.vocab_sizes,
         "parameters": found.parameters,
         "texts_a_second": found.speeds,
         "scores": {name: score._asdict() for name, score in found.comparison.scores.items()},
@@ -101,6 +104,10 @@ def run(args: argparse.Namespace) -> None:
 
 def _lines(args: argparse.Namespace, found: Outcome) -> Iterator[str]:
     yield f"\nfirst:  {args.model}\nsecond: {found.sizes}\n"
+    if len(set(found.vocab_sizes)) > 1:
+        yield "Of {:,} tokens it keeps {:,}, and spells any other word.\n".format(
+            *found.vocab_sizes
+        )
     rows = {
         "parameters, millions": [count / 1e6 for count in found.parameters],
         "texts a second, in batches": found.speeds["batch"],

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import time
 from itertools import islice
 from pathlib import Path
@@ -14,8 +13,9 @@ from allennlp.models.archival import Archive
 from tqdm import tqdm
 
 from allennlp_t5heads.checkpoints import Checkpoint, open_model, read_checkpoint, write_archive
-from allennlp_t5heads.data.lessons import SUFFIX, as_lines, read_lessons
+from allennlp_t5heads.data.lessons import SUFFIX, Lesson, as_lines, read_lessons
 from allennlp_t5heads.data.pairs import Pair
+from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.evaluation import compare_models
 from allennlp_t5heads.files import new_file
@@ -25,13 +25,14 @@ from allennlp_t5heads.shrinking import teaching
 from allennlp_t5heads.shrinking.timing import SizeTimer, has_labels, texts_a_second
 from allennlp_t5heads.surgery.examples import Examples, reader_of
 from allennlp_t5heads.surgery.thinning import Sizes, resize
+from allennlp_t5heads.tokenization.trimming import trimmable_model
 from allennlp_t5heads.training.launch import make_empty, train_run
 from allennlp_t5heads.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-# A source costs the teacher about half of what learning it costs, so this leaves one pass.
-_TEACHERS_SHARE = 1 / 3  # of the time that resizing leaves
+# New sources help more than a second pass, so the teacher leaves time for about one.
+_TEACHERS_SHARE = 1 / 3
 _SPARE = 0.02  # of the minutes, for the program to start and end in
 # A step takes the sources that the teacher answers in a share of the time: (share, least, most).
 _COUNTS = {
@@ -59,6 +60,7 @@ class Order(NamedTuple):
     speedup: Optional[float]
     sizes: List[Optional[int]]  # as in `Sizes`
     head_sizes: List[Optional[int]]  # of queries and keys, and of values
+    trim: bool
     refit: bool
     prefix: Optional[str]
     beam_size: Optional[int]
@@ -69,7 +71,8 @@ class Order(NamedTuple):
 
 class Outcome(NamedTuple):
     sizes: Sizes
-    parameters: List[int]  # of the original and of the result, as are the speeds
+    vocab_sizes: List[int]  # of the original and of the result, as are the next two
+    parameters: List[int]
     speeds: Dict[str, List[float]]  # texts a second, for "batch" and "one"
     comparison: Comparison
     targets_are_outputs: bool
@@ -85,6 +88,7 @@ class Shrinking:
             "student": self._own / "resized.tar.gz",
             **{name: self._own / (name + SUFFIX) for name in ("train", "validation")},
         }
+        self._answers = self._own / f"answers{SUFFIX}"  # in the original's ids
         self._progress: Dict[str, Any] = {"order": order._asdict(), "seconds": 0.0}
 
     def train(self, recover: bool, force: bool, **flags: Any) -> None:
@@ -98,6 +102,8 @@ class Shrinking:
             original, teacher = self._original(), self._predictor(self._open_original())
             teacher.reader = reader_of(original, self.order.reader).for_prediction()
             Sizes.of(original.geometry, *self.order.sizes)
+            if self.order.trim:
+                trimmable_model(original.tokenizer)
             sources = teaching.read_sources(teacher.reader, self.order.data)
             with self.run.locked():
                 if not recover:
@@ -128,31 +134,21 @@ class Shrinking:
     ) -> Dict[str, Any]:
         """Write all that the run reads, and return its config."""
         order, progress = self.order, self._progress
-        if "sizes" not in progress:
-            self._plan(original, teacher, held_out, validation)
-        if not self._paths["student"].exists():
-            self._ask(teacher, sources[: self._count("calibration")], math.inf)
-            pairs = [lesson[:2] for lesson in read_lessons(self._paths["train"])]
-            examples = Examples.of_ids(original, pairs, teacher.model.t5.device)
-            logger.info("Resizing, with %d of the original's answers.", len(pairs))
-            student = resize(original, examples, progress["sizes"], order.head_sizes, order.refit)
-            write_archive(student, self._paths["student"])
         if "deadline" not in progress:
-            self._save(
-                deadline=self._spent() + _TEACHERS_SHARE * self._left(), sources=len(sources)
-            )
-        self._ask(teacher, sources, progress["deadline"])
-        student, seconds = read_checkpoint(self._paths["student"]), max(self._left(), 1e-3)
-        lessons = list(read_lessons(self._paths["train"]))
+            self._plan(original, teacher, held_out, validation)
+        self._ask(teacher, sources)
+        answers = list(read_lessons(self._answers))
+        checks, lessons = answers[: progress["checks"]], answers[progress["checks"] :]
+        a_pass = _TRAINING_COST * progress["source_seconds"] * progress["answered"]
+        repeats = self._left() * len(order.devices) > _MANY_PASSES * a_pass
+        if repeats and not has_labels(original):  # Only now are targets better than one more pass.
+            lessons += teaching.own_lessons(teacher.reader, [p for p in sources if p.references])
+        student = self._student(original, teacher, checks, lessons)
+        for name, own in {"validation": checks, "train": lessons}.items():
+            _write(self._paths[name], as_lines(teaching.renumbered(own, original, student)))
+        seconds = max(self._left(), 1e-3)
         if seconds < 6 * order.minutes:
             logger.warning("Hardly any time is left to train in. Give more --minutes.")
-        a_pass = _TRAINING_COST * progress["source_seconds"] * progress["answered"]
-        repeats = seconds * len(order.devices) > _MANY_PASSES * a_pass
-        if repeats and not has_labels(original):  # Only now are targets better than one more pass.
-            more = teaching.own_lessons(teacher.reader, [p for p in sources if p.references])
-            with self._paths["train"].open("ab") as file:
-                file.write(as_lines(more))
-            lessons += more
         logger.info(f"Teaching {len(lessons):,} examples for {seconds / 60:.1f} minutes.")
         longest = max(len(ids) for lesson in lessons for ids in lesson[:2])
         config = teaching.teaching_config(
@@ -164,6 +160,28 @@ class Shrinking:
             config["model"]["beam_search"] = {**search, "beam_size": order.beam_size}
         return with_overrides(config, order.overrides)
 
+    def _student(
+        self,
+        original: Checkpoint,
+        teacher: T5HeadsPredictor,
+        checks: List[Lesson],
+        lessons: List[Lesson],
+    ) -> Checkpoint:
+        """The untrained smaller model, as its archive holds it."""
+        order, start, sizes = self.order, original, self.order.sizes
+        if order.trim or (order.speedup and teaching.show_every_token(original, lessons)):
+            start = teaching.trimmed(original, checks + lessons)
+            logger.info(f"The lessons need {start.geometry.vocab_size:,} tokens, so the rest go.")
+        if order.speedup:
+            timer = SizeTimer(start, teacher.model, checks[: self._count("timed")], original)
+            sizes = list(timer.sizes_for(order.speedup))
+        few = teaching.renumbered(lessons[: self._count("calibration")], original, start)
+        examples = Examples.of_ids(start, [lesson[:2] for lesson in few], teacher.model.t5.device)
+        logger.info("Resizing to %s.", Sizes.of(start.geometry, *sizes))
+        student = resize(start, examples, sizes, order.head_sizes, order.refit)
+        write_archive(student, self._paths["student"], force=True)
+        return read_checkpoint(self._paths["student"])
+
     def _plan(
         self,
         original: Checkpoint,
@@ -171,7 +189,7 @@ class Shrinking:
         held_out: List[Pair],
         validation: List[Pair],
     ) -> None:
-        """Choose the sizes, and find how much time the steps after training will need."""
+        """Answer the sources that are kept apart, and share out the time."""
         opening = self._spent()
         teacher.generate(validation[:1])  # The engine makes its copies of the weights.
         speeds = texts_a_second([teacher], validation[:_FIRST_TIMED], singles=1, repeats=1)
@@ -179,38 +197,45 @@ class Shrinking:
         self._progress["source_seconds"] = 1 / batch
         held_out = held_out[: self._count("held out")]
         validation, timed = validation[: self._count("validation")], self._count("timed")
-        lessons = teaching.lessons_for(teacher, validation)
-        _write(self._paths["validation"], as_lines(lessons))
+        checks = teaching.lessons_for(teacher, validation, teacher.model.precision)
+        if self.order.speedup:  # A speed that is out of reach is refused before the long part.
+            start = teaching.trimmed(original, checks) if self.order.trim else original
+            SizeTimer(start, teacher.model, checks[:timed], original).check(self.order.speedup)
+        _write(self._answers, as_lines(checks))
         lines, uses_answers = teaching.held_out_lines(teacher, held_out)
         _write(self._own / "held_out.jsonl", lines)
-        sizes = Sizes.of(original.geometry, *self.order.sizes)
-        if self.order.speedup:
-            timer = SizeTimer(original, teacher.model, lessons[:timed])
-            sizes = timer.sizes_for(self.order.speedup)
-        logger.info("The smaller model will have %s.", sizes)
         # Both models load again, answer and score the held-out sources, and are timed twice.
         answers = 4 * (len(held_out) + timed) + 2 * len(validation)
+        self._progress["closing"] = 4 * opening + answers / batch + 4 * timed / _SINGLY / one
         self._save(
-            sizes=list(sizes),
             targets_are_outputs=uses_answers,
-            closing=4 * opening + answers / batch + 4 * timed / _SINGLY / one,
+            deadline=self._spent() + _TEACHERS_SHARE * self._left(),
+            checks=len(checks),
             answered=0,
-            bytes=0,
+            bytes=self._answers.stat().st_size,
         )
 
-    def _ask(self, teacher: T5HeadsPredictor, sources: List[Pair], deadline: float) -> None:
+    def _ask(self, teacher: T5HeadsPredictor, sources: List[Pair]) -> None:
         """Go on from the last saved answer, until the sources or the time run out."""
         progress, count = self._progress, self._count("between saves")
+        progress["sources"] = len(sources)
+        unknown = [pair for pair in sources if not teaching.has_label(teacher, pair)]
+        in_time = len(unknown) * progress["source_seconds"] < progress["deadline"]
+        if not in_time and teacher.kernels != "torch" and teacher.model.precision == "float32":
+            logger.info("The original answers in int8, so that the time suffices for more sources.")
+            precision = "int8"
+        else:
+            precision = teacher.model.precision
         bar = tqdm(None, "Answers", len(sources), False, initial=progress["answered"], disable=None)
-        with self._paths["train"].open("ab") as file, bar:
+        with self._answers.open("ab") as file, bar:
             file.truncate(progress["bytes"])  # A kill may have left half a line.
             for start in range(progress["answered"], len(sources), count):
-                if self._spent() > deadline:
+                if self._spent() > progress["deadline"] and start >= self._count("calibration"):
                     logger.info(f"The time sufficed for {start:,} of the {len(sources):,} sources.")
                     return
                 chunk = sources[start : start + count]
                 size = progress["bytes"] + file.write(
-                    as_lines(teaching.lessons_for(teacher, chunk))
+                    as_lines(teaching.lessons_for(teacher, chunk, precision))
                 )
                 file.flush()
                 self._save(answered=start + len(chunk), bytes=size)
@@ -223,7 +248,9 @@ class Shrinking:
         precision = {"model.precision": first.model.precision}
         archives = [first, open_model(name, self.order.devices[0], precision)]
         reader = archives[1].validation_dataset_reader.with_every_part(**teaching.HELD_OUT_LAYOUT)
-        first, second = (each._replace(validation_dataset_reader=reader) for each in archives)
+        # One task and one layout for both, but each its own tokenizer.
+        readers = T5HeadsReader(self.order.model, **reader.keys).for_evaluation(), reader
+        first, second = (a._replace(validation_dataset_reader=r) for a, r in zip(archives, readers))
         comparison = compare_models(first, second, data, second.model.scorer.names)
         predictors = [self._predictor(first), self._predictor(second)]
         texts = list(islice(predictors[0].reader.pairs(data), self._count("timed")))
@@ -235,6 +262,7 @@ class Shrinking:
             remedy = best_remedy(passes * progress["answered"] / progress["sources"], *losses)
         return Outcome(
             Sizes.of(second.model.t5.geometry),
+            [each.model.t5.geometry.vocab_size for each in archives],
             [progress["parameters"], read_checkpoint(name).num_parameters],
             texts_a_second(predictors, texts, max(len(texts) // _SINGLY, 1)),
             comparison,

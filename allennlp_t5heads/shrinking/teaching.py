@@ -3,21 +3,27 @@
 import json
 import logging
 import re
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Dict, List, Sequence, Tuple
 
 import torch
+from more_itertools import partition
 
 from allennlp_t5heads.checkpoints import Checkpoint
+from allennlp_t5heads.checkpoints.vocabulary import trim
 from allennlp_t5heads.data.lessons import Lesson
 from allennlp_t5heads.data.lines import excerpt
 from allennlp_t5heads.data.pairs import Pair
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.decoding.options import SAMPLING
+from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.surgery.examples import reader_keys_of, sample
+from allennlp_t5heads.tokenization.trimming import trimmable_model
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +38,8 @@ HELD_OUT_LAYOUT = {
 _MOST_SOURCES = 1_000_000
 _LEAST_SOURCES, _ENOUGH_SOURCES, _ENOUGH_FOR_A_LABEL = 20, 10_000, 30
 _HELD_OUT, _VALIDATION = 400, 128  # at most, and no more than a tenth of the sources each
+_MOST_WITH_NEW_TOKENS = 0.1  # of the texts, for a vocabulary to be trimmed unasked
+_SLOTS = 64
 _EPOCHS = 4
 _BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 2048
 _RATE = 0.01  # of each tensor's root mean square, since T5's differ a hundredfold
@@ -63,20 +71,21 @@ def read_sources(reader: T5HeadsReader, data: Any) -> Tuple[List[Pair], List[Pai
     return pairs[:first], pairs[first:second], pairs[second:]
 
 
-def lessons_for(teacher: T5HeadsPredictor, pairs: Sequence[Pair]) -> List[Lesson]:
-    """The teacher's greedy answers, one for each sentence where the task splits a source.
+def has_label(teacher: T5HeadsPredictor, pair: Pair) -> bool:
+    """A label that the data gives is right where the teacher may be wrong, and costs no time."""
+    return bool(pair.references and teacher.reader.task.part(pair.part).target_labels)
 
-    A label that the data gives is right where the teacher may be wrong, and costs no time.
-    """
-    task, model = teacher.reader.task, teacher.model
-    is_known = [bool(pair.references and task.part(pair.part).target_labels) for pair in pairs]
-    known = [pair for pair, flag in zip(pairs, is_known) if flag]
-    unknown = [pair for pair, flag in zip(pairs, is_known) if not flag]
+
+def lessons_for(teacher: T5HeadsPredictor, pairs: Sequence[Pair], precision: str) -> List[Lesson]:
+    """The teacher's greedy answers, one for each sentence where the task splits a source."""
+    model = teacher.model
+    unknown, known = map(list, partition(partial(has_label, teacher), pairs))
     unsampled: Dict[str, Any] = dict.fromkeys(SAMPLING)
-    options = replace(model.search_options(beam_size=1, n_best=1, batch_size=64), **unsampled)
+    options = replace(model.search_options(beam_size=1, n_best=1, batch_size=_SLOTS), **unsampled)
     asked = zip(unknown, teacher.questions(unknown, options))
     rows = [(pair, request) for pair, question in asked for request in question.requests]
-    outputs = [found[0] for found in model.search([request for _, request in rows])]
+    scheduler = Scheduler(model.t5, model.tokenizer, precision, _SLOTS)
+    outputs = [found[0] for found in scheduler.run([request for _, request in rows])]
     # An answer that never ended would teach the smaller model to run on as well.
     most_end = 2 * sum(output.truncated for output in outputs) < len(outputs)
     return own_lessons(teacher.reader, known) + [
@@ -93,6 +102,36 @@ def own_lessons(reader: T5HeadsReader, pairs: Sequence[Pair]) -> List[Lesson]:
         for pair, source, target in zip(
             pairs, reader.encode_sources(pairs), reader.target_ids(pairs)
         )
+    ]
+
+
+def show_every_token(original: Checkpoint, lessons: Sequence[Lesson]) -> bool:
+    """Whether new texts will seldom need a token that trimming to these lessons would remove.
+
+    They hold such a token about as often as a lesson holds one that no other does (Good, 1953).
+    """
+    try:
+        trimmable_model(original.tokenizer)
+    except InputError:
+        return False
+    tokens = [{*lesson.source_ids, *lesson.target_ids} for lesson in lessons]
+    counts = Counter(token for own in tokens for token in own)
+    alone = sum(any(counts[token] == 1 for token in own) for own in tokens)
+    return alone < _MOST_WITH_NEW_TOKENS * len(lessons)
+
+
+def trimmed(original: Checkpoint, lessons: Sequence[Lesson]) -> Checkpoint:
+    return trim(original, {token for lesson in lessons for ids in lesson[:2] for token in ids})
+
+
+def renumbered(lessons: Sequence[Lesson], old: Checkpoint, new: Checkpoint) -> List[Lesson]:
+    """The lessons in the ids of `new`, which has all of their tokens."""
+    tokens, ids = old.tokenizer.spec.tokens, new.tokenizer.spec.ids
+    if len(tokens) == len(new.tokenizer.spec.tokens):
+        return list(lessons)
+    return [
+        Lesson(*([ids[tokens[index]] for index in own] for own in lesson[:2]), *lesson[2:])  # type: ignore[arg-type]
+        for lesson in lessons
     ]
 
 

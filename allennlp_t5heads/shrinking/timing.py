@@ -3,8 +3,10 @@
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Callable, Dict, List, Sequence
 
+from allennlp_t5heads.answers import answers
 from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.data.lessons import Lesson
 from allennlp_t5heads.data.reader import Input
@@ -15,6 +17,7 @@ from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.model import T5HeadsModel
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.predictor import T5HeadsPredictor
+from allennlp_t5heads.shrinking.teaching import renumbered
 from allennlp_t5heads.surgery.thinning import Sizes, cut_to
 
 logger = logging.getLogger(__name__)
@@ -40,7 +43,9 @@ def texts_a_second(
     """Each predictor's speed on all `texts` together, and on the first few one at a time."""
 
     def job(predictor: T5HeadsPredictor, calls: List[Sequence[Input]]) -> Callable[[], object]:
-        return lambda: [predictor.generate(call) for call in calls]
+        """What `generate` does, but for its notices, which every repeat would give again."""
+        model, options = predictor.model, predictor.model.search_options()
+        return lambda: [answers(predictor.questions(c, options), model.search) for c in calls]
 
     speeds = {}
     alone: List[Sequence[Input]] = [[text] for text in texts[:singles]]
@@ -54,36 +59,44 @@ class SizeTimer:
     """Times sizes before they are trained, by giving each output the length of the original's."""
 
     def __init__(
-        self, checkpoint: Checkpoint, model: T5HeadsModel, lessons: Sequence[Lesson]
+        self, start: Checkpoint, model: T5HeadsModel, lessons: List[Lesson], original: Checkpoint
     ) -> None:
-        self._checkpoint, self._model = checkpoint, model
-        beams = 1 if has_labels(checkpoint) else model.options.beam_size
-        options = SearchOptions(beam_size=beams)
+        """`model` and `lessons` are the `original`'s. `start` is that, with fewer tokens or all."""
+        self._start, self._model = start, model
+        self._steps = ladder(Sizes.of(start.geometry), has_labels(start))
+        options = SearchOptions(beam_size=1 if has_labels(start) else model.options.beam_size)
         self._requests = [
-            Request(source, replace(options, max_steps=len(target)), stops_at_end=False)
-            for source, target, *_ in lessons
+            [
+                Request(source, replace(options, max_steps=len(target)), stops_at_end=False)
+                for source, target, *_ in own
+            ]
+            for own in (lessons, renumbered(lessons, original, start))
         ]
 
     def speedup(self, sizes: Sizes) -> float:
         model = self._model
-        smaller: EncoderDecoder = cut_to(self._checkpoint, sizes).build()
+        smaller: EncoderDecoder = cut_to(self._start, sizes).build()
         smaller.eval().to(model.t5.device)
-        schedulers = [
-            Scheduler(own, model.tokenizer, model.precision) for own in (model.t5, smaller)
+        jobs = [
+            partial(Scheduler(own, precision=model.precision).run, requests)
+            for own, requests in zip((model.t5, smaller), self._requests)
         ]
-        old, new = least_seconds([lambda s=s: s.run(self._requests) for s in schedulers])  # type: ignore[misc]
+        old, new = least_seconds(jobs)
         logger.info("%s: %.2f times as fast.", sizes, old / new)
         return old / new
 
-    def sizes_for(self, wanted: float) -> Sizes:
-        steps = ladder(Sizes.of(self._checkpoint.geometry), has_labels(self._checkpoint))
-        most = self.speedup(steps[-1])
+    def check(self, wanted: float) -> None:
+        most = self.speedup(self._steps[-1])
         if most < wanted:
             raise InputError(
-                f"--speedup is {wanted:g}, but even {steps[-1]} is only {most:.1f} times as fast "
-                "here. Ask for less, or first make the vocabulary smaller with `trim`."
+                f"--speedup is {wanted:g}, but even {self._steps[-1]} is only {most:.1f} times as "
+                "fast here. Ask for less, or add --trim if you have not."
             )
-        low, high = 0, len(steps) - 1  # too slow, and fast enough
+
+    def sizes_for(self, wanted: float) -> Sizes:
+        """The smallest sizes, if no others are fast enough."""
+        steps = self._steps
+        low, high = -1, len(steps) - 1  # too slow, and fast enough
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if self.speedup(steps[middle]) >= wanted else (middle, high)

@@ -10,7 +10,7 @@ import torch
 
 from allennlp_t5heads import T5HeadsPredictor, read_checkpoint, write_archive
 from allennlp_t5heads.compat.serialization import load_tensors
-from allennlp_t5heads.data.lessons import read_lessons
+from allennlp_t5heads.data.lessons import Lesson, read_lessons
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.linear import Linear
 from allennlp_t5heads.shrinking import stages, teaching, timing
@@ -114,19 +114,19 @@ def test_a_killed_run_recovers_without_its_teacher(
 def test_an_interrupted_teacher_goes_on_where_it_was(tiny_archive, sources, tmp_path, monkeypatch):
     asked, ask = [], teaching.lessons_for
 
-    def failing_once(teacher, pairs):
+    def failing_once(teacher, pairs, precision):
         asked.append(len(pairs))
         if len(asked) == 3:
             raise InputError("Interrupted.")
-        return ask(teacher, pairs)
+        return ask(teacher, pairs, precision)
 
     monkeypatch.setattr(teaching, "lessons_for", failing_once)
     monkeypatch.setitem(stages._COUNTS, "between saves", (0, 20, 20))
     monkeypatch.setattr(stages, "train_run", lambda *args, **flags: exit(0))
     arguments = command(tiny_archive, tmp_path / "run", sources, 1, *SIZES)
     assert "only 36 different source(s)" in run_allennlp(*arguments).stderr
-    lessons = tmp_path / "run" / "teaching" / "train.lessons"
-    lessons.write_bytes(lessons.read_bytes() + b"[[5, 1")
+    answers, lessons = (tmp_path / "run/teaching" / f"{n}.lessons" for n in ("answers", "train"))
+    answers.write_bytes(answers.read_bytes() + b"[[5, 1")
     succeeds(*arguments, "--recover")
     assert asked == [3, 20, 10, 10]
     assert len({lesson.source for lesson in read_lessons(lessons)}) == 30
@@ -186,6 +186,34 @@ def test_parts_keep_their_tasks_and_train_finishes_the_run(
     assert read_checkpoint(folder / "model.tar.gz").task == old.task
     for lesson in read_lessons(folder / "teaching" / "train.lessons"):
         assert [lesson.source_ids] == old.tokenizer.encode([f"{lesson.part} {lesson.source}"])
+
+
+def test_a_trimmed_student_learns_the_same_tokens_under_new_numbers(
+    tiny_archive, sources, tmp_path, ticks
+):
+    folder = tmp_path / "run"
+    result = succeeds(*command(tiny_archive, folder, sources, 8, *SIZES, "--trim", "--json"))
+    old, new = read_checkpoint(tiny_archive), read_checkpoint(folder / "model.tar.gz")
+    before, after = json.loads(result.stdout)["vocab_sizes"]
+    assert old.geometry.vocab_size == before > after == len(new.tokenizer)
+    answers, checks, taught = (
+        list(read_lessons(folder / "teaching" / f"{name}.lessons"))
+        for name in ("answers", "validation", "train")
+    )
+    assert answers != checks + taught
+    for answer, lesson in zip(answers, checks + taught):
+        assert [lesson.source_ids] == new.tokenizer.encode([lesson.source])
+        assert new.tokenizer.pieces(lesson.target_ids) == old.tokenizer.pieces(answer.target_ids)
+    # The original reads with its own tokenizer, or it would not agree with its own answers.
+    assert json.loads(result.stdout)["scores"]["chrf"]["first"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize("alone, is_trimmed", [(1, True), (2, False)])
+def test_a_vocabulary_is_trimmed_unasked_only_if_new_tokens_are_rare(
+    alone, is_trimmed, tiny_archive
+):
+    lessons = [Lesson([5], [6 + max(alone - number, 0)], "", "") for number in range(20)]
+    assert teaching.show_every_token(read_checkpoint(tiny_archive), lessons) == is_trimmed
 
 
 def test_several_processes(tiny_archive, sources, tmp_path):
