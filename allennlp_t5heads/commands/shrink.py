@@ -11,12 +11,12 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Iterator
 
-from allennlp.common.checks import check_for_gpu
 from allennlp.common.params import parse_overrides
 from allennlp.common.util import SigTermReceived
 
 from allennlp_t5heads.checkpoints import inputs_of
 from allennlp_t5heads.commands import options, surgery_options
+from allennlp_t5heads.compat.devices import require_device
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import refuse_to_replace
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     if args.speedup and args.speedup <= 1:
         raise InputError(f"--speedup is {args.speedup:g}, but must be above 1, such as 2.")
     devices = args.devices or [args.cuda_device]
-    check_for_gpu(devices)
+    require_device(*devices)
     data = args.data if len(args.data) > 1 else args.data[0]
     if args.force:
         stems = [f"{path}*" for path in args.data]  # of parallel files, whatever their suffixes
