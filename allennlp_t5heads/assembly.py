@@ -5,16 +5,18 @@ import os
 from pathlib import Path
 from typing import Any, Dict, Mapping, Optional, Tuple
 
+import torch
 import torch.distributed as dist
 from allennlp.common.util import is_distributed
 
 from allennlp_t5heads.checkpoints import open_source
 from allennlp_t5heads.checkpoints.adapter import BASE_KEY, fingerprint, require_same_base
 from allennlp_t5heads.checkpoints.bundle import MANIFEST, has_bundle, read_manifest, write_bundle
-from allennlp_t5heads.checkpoints.checkpoint import weights_of
+from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.loading import load_module
 from allennlp_t5heads.checkpoints.location import Location, portable_name
 from allennlp_t5heads.checkpoints.source import Source
+from allennlp_t5heads.decoding.runners import library_for
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.geometry import Geometry
@@ -34,11 +36,15 @@ def assemble(
     serialization_dir: Optional[PathLike] = None,
     saved_weights: Optional[PathLike] = None,
     lora: Optional[Lora] = None,
+    precision: str = "float32",
+    predicts_on: Optional[torch.device] = None,
+    on_meta: bool = False,
 ) -> Tuple[T5HeadsModule, TextTokenizer]:
     """With `saved_weights`, `serialization_dir` is a trained model that is being loaded.
 
     Without them, it is a run that starts or recovers, and that gets a bundle. A trained model comes
-    with its adapter merged, so it takes no `lora`.
+    with its adapter merged, so it takes no `lora`. A model that only `predicts_on` a device is read
+    straight to it, and holds its weights in `precision`. `on_meta` leaves them unread.
     """
     run = None if serialization_dir is None or saved_weights else Path(serialization_dir)
     if run is not None and lora is None:
@@ -52,21 +58,53 @@ def assemble(
         raise InputError("lora is set, but load_weights is false. Remove one of them.")
     changes = dict(module or {})
     with open_source(name, with_weights=not from_scratch, base_name=base_name) as source:
-        source.to_predict = run is None and lora is None
+        held = _held_precision(source, precision, predicts_on, lora, run)
+        source.stays_narrow = held == source.precision
         module_type = changes.get("type", source.module_type)
-        weights = saved_weights or weights_path
-        t5 = load_module(find_module_class(module_type), source, changes, not from_scratch, weights)
+        t5, checkpoint = load_module(
+            find_module_class(module_type),
+            source,
+            changes,
+            not from_scratch,
+            saved_weights or weights_path,
+            held,
+            "meta" if on_meta else predicts_on,
+        )
         tokenizer = source.tokenizer
     _check_tokenizer(t5.geometry, tokenizer, source.name)
+    if lora is not None:
+        lora.attach(t5)
     if run is not None:
-        record = lora and _lora_record(run, lora, t5, source, weights_path)
         t5.refuse_training_if_precomputed()
+        record = lora and checkpoint and _lora_record(run, lora, checkpoint, source, weights_path)
         if _is_first_on_its_node() and not has_bundle(run):
             more = {"generation": t5.generation_config, "lora": record}
             write_bundle(run, module_type, t5.geometry, tokenizer, **more)
-    if lora is not None:
-        lora.attach(t5)
     return t5, tokenizer
+
+
+def _held_precision(
+    source: Source,
+    precision: str,
+    predicts_on: Optional[torch.device],
+    lora: Optional[Lora],
+    run: Optional[Path],
+) -> str:
+    """The form in which a module holds its matrices. Those that may yet train stay float32."""
+    if lora is not None:
+        return "bfloat16" if precision == "bfloat16" else "float32"
+    if predicts_on is not None and source.precision not in (precision, "float32"):
+        raise InputError(
+            f"This archive stores its weights in {source.precision}, so it cannot predict in "
+            f"{precision}. Leave the precision out, or use the model that it was made from."
+        )
+    is_stored = precision == source.precision
+    if run is not None or not (is_stored or predicts_on):
+        return "float32"
+    if precision == "int8":  # Only the engine multiplies in it.
+        is_native = is_stored or library_for(predicts_on) is not None
+        return "int8" if is_native and source.geometry.has_t5_attention else "float32"
+    return precision
 
 
 def _check_tokenizer(geometry: Geometry, tokenizer: TextTokenizer, origin: str) -> None:
@@ -90,15 +128,15 @@ def _check_tokenizer(geometry: Geometry, tokenizer: TextTokenizer, origin: str) 
 
 
 def _lora_record(
-    run: Path, lora: Lora, t5: T5HeadsModule, base: Source, weights_path: Optional[PathLike]
+    run: Path, lora: Lora, frozen: Checkpoint, base: Source, weights_path: Optional[PathLike]
 ) -> Dict[str, Any]:
     """What turns a checkpoint of the adapter alone back into a model."""
-    if t5.geometry.vocab_size != base.geometry.vocab_size:
+    if frozen.geometry.vocab_size != base.geometry.vocab_size:
         raise InputError(
             "With lora, the base model stays as it is, so module.vocab_size cannot grow. "
             "Run `allennlp t5heads add-tokens` first."
         )
-    weights, name = weights_of(t5), base.location.lasting_name
+    weights, name = frozen.weights, base.location.lasting_name
     if has_bundle(run):
         require_same_base(
             weights, read_manifest(Location(str(run), run), MANIFEST)["lora"], str(run)

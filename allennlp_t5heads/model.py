@@ -16,7 +16,6 @@ from torch.nn.utils.rnn import pad_sequence
 from allennlp_t5heads.answers import FIELDS, Answer, Question, answers, questions
 from allennlp_t5heads.assembly import assemble
 from allennlp_t5heads.data.pairs import Prompt
-from allennlp_t5heads.decoding import runners
 from allennlp_t5heads.decoding.jobs import Output, Request
 from allennlp_t5heads.decoding.notices import OutputNotices
 from allennlp_t5heads.decoding.options import SearchOptions
@@ -62,9 +61,11 @@ class T5HeadsModel(Model):
         saved_weights: Optional[str] = None,
         rouge_stemming: bool = False,
         lora: Optional[Lora] = None,
+        predicts_on: Optional[torch.device] = None,
         **kwargs: Any,
     ) -> None:
-        """`saved_weights` is not a config key: `load` passes the trained weights' file in it."""
+        """Two of these are no config keys. Loading passes the trained weights' file in
+        `saved_weights`, and in `predicts_on` the device of a model that will never train."""
         unknown = sorted(set(kwargs) - set(inspect.signature(Model.__init__).parameters))
         if unknown:  # AllenNLP hands them to a constructor that takes **kwargs.
             raise InputError(f"model.{unknown[0]} is not a key. docs/configuration.md lists them.")
@@ -87,6 +88,9 @@ class T5HeadsModel(Model):
             self.serialization_dir,
             saved_weights,
             lora,
+            precision,
+            predicts_on,
+            on_meta=getattr(self.ddp_accelerator, "fills_weights", False),
         )
         if lora is not None:
             save_only_what_trains(self)
@@ -111,6 +115,7 @@ class T5HeadsModel(Model):
         serialization_dir: Union[str, os.PathLike],
         weights_file: Union[str, os.PathLike, None] = None,
         cuda_device: int = -1,
+        predicts_on: Optional[torch.device] = None,
     ) -> Model:
         """Build the model around its trained weights, instead of loading them over others."""
         model = Model.from_params(
@@ -118,6 +123,7 @@ class T5HeadsModel(Model):
             vocab=Vocabulary.from_files(os.path.join(serialization_dir, "vocabulary")),
             serialization_dir=str(serialization_dir),
             saved_weights=str(weights_file or os.path.join(serialization_dir, "best.th")),
+            predicts_on=predicts_on,
         )
         return model.cuda(cuda_device) if cuda_device >= 0 else model
 
@@ -220,10 +226,6 @@ class T5HeadsModel(Model):
     def search_options(self, **given: Any) -> SearchOptions:
         """The options of the `beam_search` block, under those `given`."""
         return self.search_settings.under(given)
-
-    def narrow(self) -> None:
-        """Give up the float32 weights that predicting in this precision does not read."""
-        runners.narrow(self.t5, self.precision)
 
     def scheduler(self, slots: int) -> Scheduler:
         return Scheduler(self.t5, self.tokenizer, self.precision, slots)

@@ -27,6 +27,7 @@ from allennlp_t5heads.decoding.settings import with_parts_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.layers.batches import Tokens
+from allennlp_t5heads.layers.precision import wide_type
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.modules.stack import StackOutput
 
@@ -40,6 +41,10 @@ class T5HeadsModule(EncoderDecoder, T5):
     """T5 with heads of any size. `settings` are the fields of `Geometry`."""
 
     defaults: ClassVar[Dict[str, Any]] = {}
+
+    @property
+    def has_adapters(self) -> bool:
+        return hasattr(self, "peft_config")
 
     def __init__(
         self,
@@ -92,7 +97,7 @@ class T5HeadsModule(EncoderDecoder, T5):
         fields = [field.name for field in dataclasses.fields(Geometry)]
         changes = {key: kwargs.pop(key) for key in fields if key in kwargs}
         with open_source(model_name, with_weights=load_weights) as source:
-            return load_module(cls, source, changes, load_weights, weights_path, **kwargs)
+            return load_module(cls, source, changes, load_weights, weights_path, **kwargs)[0]
 
     def wrap_blocks(self, *wrappers: Any) -> None:
         """Apply gradient checkpointing or sharding to each block. `None` is skipped."""
@@ -106,10 +111,10 @@ class T5HeadsModule(EncoderDecoder, T5):
                     stack.blocks[index] = wrapper.wrap_module(block)
 
     def refuse_training_if_precomputed(self) -> None:
-        if self.training and self.held_precision != "float32":
+        if self.training and self.held_precision != "float32" and not self.has_adapters:
             raise InputError(
                 f"This model holds its weights in {self.held_precision}, which cannot train. To "
-                "train it in float32, give its name as a config's model_name."
+                "train it, give its name as a config's model_name."
             )
         if self.training and self.is_precomputed:
             raise InputError(
@@ -135,9 +140,8 @@ class T5HeadsModule(EncoderDecoder, T5):
         found = Scheduler(self, slots=len(requests)).run(requests)
         steps = max(len(output.tokens) for outputs in found for output in outputs)
         tokens = torch.full((len(found), width, steps), end)
-        scores = torch.full(
-            (len(found), width), -torch.inf, dtype=self.token_embeddings.weight.dtype
-        )
+        dtype = wide_type(self.token_embeddings.weight.dtype)
+        scores = torch.full((len(found), width), -torch.inf, dtype=dtype)
         for row, outputs in enumerate(found):
             for beam, output in enumerate(outputs):
                 tokens[row, beam, : len(output.tokens)] = torch.tensor(output.tokens)

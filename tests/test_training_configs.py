@@ -156,5 +156,5 @@ def test_the_reference_names_every_key():
     keys = {
         key for cls in (T5HeadsModel, Geometry, BeamSearch) for key in signature(cls).parameters
     }
-    keys -= {"vocab", "kwargs", "saved_weights", "end_index"}  # not set by a config
+    keys -= {"vocab", "kwargs", "saved_weights", "predicts_on", "end_index"}  # no config keys
     assert [key for key in keys if f"`{key}`" not in reference] == []

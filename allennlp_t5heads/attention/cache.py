@@ -2,6 +2,7 @@
 
 from typing import Dict, Optional, Sequence, Tuple
 
+import torch
 from torch import Tensor
 
 Entry = Tuple[int, str]  # a layer's index, and "key" or "value"
@@ -10,7 +11,9 @@ Entry = Tuple[int, str]  # a layer's index, and "key" or "value"
 class Cache:
     """One site's keys and values, each [sentences, H, columns, size], written in place."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: Optional[torch.dtype] = None) -> None:
+        """It holds them in `dtype`, and gives them back in the type in which they came."""
+        self._dtype, self._given = dtype, dtype
         self._tensors: Dict[Entry, Tensor] = {}
 
     def expect(self, sentences: int, columns: int, places: Sequence[Tensor]) -> None:
@@ -21,10 +24,13 @@ class Cache:
         """Store `new` [tokens, H, size], if there is any. The caller masks unused columns."""
         stored = self._tensors.get(entry)
         if new is not None:
+            self._given, new = new.dtype, new.to(self._dtype or new.dtype)
             if stored is None or len(stored) < self._sentences or stored.size(2) < self._columns:
                 stored = self._tensors[entry] = self._grown(stored, new)
             stored[self._places[0], :, self._places[1]] = new
-        return None if stored is None else stored[: self._sentences, :, : self._columns]
+        if stored is None:
+            return None
+        return stored[: self._sentences, :, : self._columns].to(self._given)
 
     def _grown(self, stored: Optional[Tensor], new: Tensor) -> Tensor:
         if stored is None:

@@ -10,6 +10,7 @@ from allennlp_t5heads.attention.base import HeadAttention
 from allennlp_t5heads.attention.positional import look_up
 from allennlp_t5heads.attention.span import Span
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.precision import wide_type
 
 
 class DirectAttention(HeadAttention):
@@ -46,7 +47,7 @@ class GaussianAttention(DirectAttention):
     def energies(self, queries: Tensor, keys: Tensor, span: Span) -> Tensor:
         heads = torch.tensor(self.heads, device=span.offsets.device)
         peaks = heads % (2 if self.is_decoder else 3) - 1
-        distances = (span.offsets - peaks.view(1, -1, 1, 1)).to(self.output.weight.dtype)
+        distances = (span.offsets - peaks.view(1, -1, 1, 1)).to(wide_type(self.output.weight.dtype))
         # The far tail is dropped before it reaches denormal numbers, which are slow to multiply.
         bell = torch.exp(-0.5 * distances.square()) * (distances.abs() < 10)
         return bell / math.sqrt(2 * math.pi)
@@ -69,5 +70,5 @@ class FourierAttention(DirectAttention):
     def energies(self, queries: Tensor, keys: Tensor, span: Span) -> Tensor:
         lengths = span.allowed.sum(3, keepdim=True).clamp(min=1)
         turns = (span.query_positions * span.key_positions) % lengths
-        real_lengths = lengths.to(self.output.weight.dtype)
+        real_lengths = lengths.to(wide_type(self.output.weight.dtype))
         return torch.cos(turns / real_lengths * (2 * math.pi)) * real_lengths.rsqrt()

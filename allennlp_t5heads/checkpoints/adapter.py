@@ -1,14 +1,16 @@
 """LoRA adapters in peft's format. Merging one is plain arithmetic, so both stacks can do it."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any, Dict, Mapping, NamedTuple, Tuple
 
-from torch import LongTensor, Tensor
+import torch
+from torch import Tensor
 
 from allennlp_t5heads.checkpoints.location import Location, portable_name
 from allennlp_t5heads.checkpoints.weight_files import (
-    finite_float32,
+    as_weights,
     read_weight_file,
     write_safetensors,
 )
@@ -23,6 +25,7 @@ from allennlp_t5heads.checkpoints.weight_names import (
 )
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.layers.lazy import Entries, LazyTensor, entries_of
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_KEY = "base_model_name_or_path"
@@ -77,34 +80,33 @@ def read_tensors(location: Location) -> Tensors:
     filename = next(filter(location.has, (ADAPTER_WEIGHTS, "adapter_model.bin")), ADAPTER_WEIGHTS)
     stored = read_weight_file(location.fetch(filename))
     tensors = {our_name(name.replace(_PEFT_PREFIX, "", 1)): stored[name] for name in stored}
-    return finite_float32(as_saved(tensors), location.name)
+    return as_saved(tensors, location.name)
 
 
-def as_saved(tensors: Mapping[str, Tensor]) -> Tensors:
-    """Without the parts that peft's live layers add to a name."""
+def as_saved(stored: Entries, origin: str) -> Tensors:
+    """An adapter's tensors, without the parts that peft's live layers add to a name."""
     return {
-        re.sub(r"\.(default|base_layer|token_adapter)\b", "", name): each
-        for name, each in tensors.items()
+        re.sub(r"\.(default|base_layer|token_adapter)\b", "", name): each.read()
+        for name, each in as_weights(stored, origin).items()
     }
 
 
 def merge(
-    geometry: Geometry, base: Tensors, adapter: Adapter, origin: str
-) -> Tuple[Geometry, Tensors]:
-    """The model that computes what the base does with the adapter on it. It empties `base`."""
-    whole: Tensors = {}  # those that replace a tensor of the base
+    geometry: Geometry, base: Entries, adapter: Adapter, origin: str
+) -> Tuple[Geometry, Entries]:
+    """The model that computes what the base does with the adapter on it."""
+    whole: Entries = {}  # those that replace a tensor of the base
     layers: Dict[str, Tensors] = {}
     for name, tensor in adapter.tensors.items():
         layer, is_lora, part = name.partition(".lora_")
         if is_lora:
             layers.setdefault(layer, {})[part.replace(".weight", "")] = tensor
         elif not name.endswith(_TOKEN_ROWS):
-            whole[name] = tensor
+            whole[name] = LazyTensor.of(tensor)
     # Resized embeddings replace every use of the table. A module that peft copied replaces one.
     if EMBEDDINGS in whole and "shared" not in (adapter.settings.get("modules_to_save") or ()):
-        base[EMBEDDINGS] = whole[EMBEDDINGS]
+        base = {**base, EMBEDDINGS: whole[EMBEDDINGS]}
     weights = {**with_aliases(base), **whole}
-    base.clear()  # so that each matrix is freed as its merged one is made
     _put_token_rows(weights, adapter, origin)
     for layer, parts in layers.items():
         name = layer + ".weight"
@@ -121,7 +123,7 @@ def merge(
     return geometry.replace(vocab_size=len(weights[EMBEDDINGS]), **sharing_in(weights)), weights
 
 
-def _put_token_rows(weights: Tensors, adapter: Adapter, origin: str) -> None:
+def _put_token_rows(weights: Entries, adapter: Adapter, origin: str) -> None:
     """`trainable_token_indices`. As in peft, the shared table's go wherever a layer has none."""
     stored = {
         name.replace(_TOKEN_ROWS, ".weight"): rows
@@ -138,7 +140,12 @@ def _put_token_rows(weights: Tensors, adapter: Adapter, origin: str) -> None:
                 ids = listed[next(filter(layer.endswith, listed), "shared")]
             users = with_aliases({name: rows}).keys() - stored if name == EMBEDDINGS else ()
             for user in (name, *users):
-                weights[user] = weights[user].index_copy(0, LongTensor(ids), rows)
+                table, places = weights[user], torch.LongTensor(ids)
+                fits = rows.shape == (len(places), *table.shape[1:])
+                if not (fits and 0 <= places.min() and places.max() < len(table)):
+                    raise ValueError(f"they are {list(rows.shape)}, for the ids {ids}")
+                make = partial(_with_rows, table, places, rows)
+                weights[user] = LazyTensor(table.shape, table.dtype, make)
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"{origin}: the adapter's rows do not fit the base model or trainable_token_indices "
@@ -146,7 +153,13 @@ def _put_token_rows(weights: Tensors, adapter: Adapter, origin: str) -> None:
         ) from error
 
 
-def _merged_matrix(base: Tensor, parts: Tensors, layer: str, settings: Mapping[str, Any]) -> Tensor:
+def _with_rows(table: LazyTensor, places: Tensor, rows: Tensor) -> Tensor:
+    return table.read().index_copy(0, places, rows)
+
+
+def _merged_matrix(
+    base: LazyTensor, parts: Tensors, layer: str, settings: Mapping[str, Any]
+) -> LazyTensor:
     def setting(key: str, patterns_key: str) -> Any:
         patterns = settings.get(patterns_key) or {}
         matching = (patterns[each] for each in patterns if re.fullmatch(rf"(.*\.)?({each})", layer))
@@ -161,19 +174,31 @@ def _merged_matrix(base: Tensor, parts: Tensors, layer: str, settings: Mapping[s
     if parts or (magnitude is not None) != bool(settings.get("use_dora")):
         raise ValueError(f"lora_{min(parts, default='magnitude_vector')} is unused or missing")
     scale = alpha / (rank**0.5 if settings.get("use_rslora") else rank)
-    # Shape: [outputs, inputs]
-    matrix = (base.t() if is_table else base).addmm(up, down, alpha=scale)
-    if magnitude is not None:
-        matrix *= (magnitude / matrix.norm(dim=1))[:, None]
-    return matrix.t().contiguous() if is_table else matrix
+    outputs, inputs = reversed(base.shape) if is_table else base.shape
+    shapes = [list(each.shape) for each in (up, down, magnitude) if each is not None]
+    if shapes != [[outputs, rank], [rank, inputs], [outputs]][: len(shapes)]:
+        raise ValueError(f"its tensors are {shapes}, and the weight is {list(base.shape)}")
+
+    def make() -> Tensor:
+        # Shape: [outputs, inputs]
+        matrix = (base.read().t() if is_table else base.read()).addmm(up, down, alpha=scale)
+        if magnitude is not None:
+            matrix *= (magnitude / matrix.norm(dim=1))[:, None]
+        return matrix.t().contiguous() if is_table else matrix
+
+    return LazyTensor(base.shape, base.dtype, make)
 
 
-def fingerprint(weights: Mapping[str, Tensor]) -> float:
+def fingerprint(weights: Mapping[str, Any]) -> float:
     """Tells one base model from another, while reading very little of it."""
-    return sum(tensor.flatten()[:256].double().sum().item() for tensor in weights.values())
+    total = 0.0
+    for entry in entries_of(weights).values():
+        rows = slice(-(-256 // max(1, entry.shape[1:].numel()))) if entry.dim() else None
+        total += entry.read(rows=rows).flatten()[:256].double().sum().item()
+    return total
 
 
-def require_same_base(weights: Mapping[str, Tensor], settings: Mapping[str, Any], run: str) -> None:
+def require_same_base(weights: Mapping[str, Any], settings: Mapping[str, Any], run: str) -> None:
     if abs(fingerprint(weights) - settings["base"]["fingerprint"]) > 1e-4:
         raise InputError(
             f"The base model does not have the weights that {run} began with, which were those of "

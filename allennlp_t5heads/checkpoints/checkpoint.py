@@ -7,8 +7,8 @@ from torch import Tensor
 
 from allennlp_t5heads.checkpoints.adapter import Adapter
 from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
-from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.layers.lazy import entries_of
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.task import Task
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
@@ -22,7 +22,8 @@ class Checkpoint:
     module_type: str  # the registered name of its module's class
     geometry: Geometry
     tokenizer: TextTokenizer
-    weights: Mapping[str, Tensor]  # float32, under the module's names; a tied matrix comes once
+    # float32, under the module's names; a tied matrix comes once. Held, or else `LazyWeights`.
+    weights: Mapping[str, Tensor]
     config: Mapping[str, Any]  # AllenNLP's; its readers state the task
     generation: Mapping[str, Any]  # the keys of generation_config.json
     task: Task = Task()
@@ -42,24 +43,27 @@ class Checkpoint:
 
     @property
     def num_parameters(self) -> int:
-        return sum(tensor.numel() for tensor in self.weights.values())
+        return sum(tensor.numel() for tensor in entries_of(self.weights).values())
+
+    def in_memory(self) -> "Checkpoint":
+        return dataclasses.replace(self, weights=dict(self.weights))
 
     def build(
         self,
         module_class: Type[Module] = EncoderDecoder,  # type: ignore[assignment]
         given: Any = None,
+        precision: str = "float32",
+        device: Any = None,
         **options: Any,
     ) -> Module:
-        """A module around these very tensors, not copies. `options` go to its constructor.
+        """A module that has adopted these weights. `options` go to its constructor.
 
         `given` is what the user wrote of the geometry, which may name any class.
         """
         with only_registered_parts(self.name, given):
             module: Any = module_class.from_geometry(self.geometry, initialize=False, **options)
-        try:
-            module.adopt_weights(dict(self.weights))
-        except InputError as error:
-            raise InputError(f"{self.name}: {error.message}") from error
+        module.adopt_weights(self.weights, precision, device, self.name)
+        module.generation_config = dict(self.generation)
         return module
 
     def replace(self, **changes: Any) -> "Checkpoint":

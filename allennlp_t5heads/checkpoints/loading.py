@@ -1,8 +1,8 @@
 """From a source and the keys of a `module` block to a module, with stored or random weights."""
 
-from typing import Any, Dict, Mapping, Optional, Type
+from typing import Any, Dict, Mapping, Optional, Tuple, Type
 
-from allennlp_t5heads.checkpoints.checkpoint import Module
+from allennlp_t5heads.checkpoints.checkpoint import Checkpoint, Module
 from allennlp_t5heads.checkpoints.source import Source
 from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
 from allennlp_t5heads.checkpoints.vocabulary import with_vocab_size
@@ -25,18 +25,27 @@ def load_module(
     changes: Mapping[str, Any],
     load_weights: bool = True,
     weights_path: Optional[PathLike] = None,
+    precision: str = "float32",
+    device: Any = None,
     **options: Any,
-) -> Module:
-    """`changes` are the keys of a `module` block, and `options` go to the constructor."""
+) -> Tuple[Module, Optional[Checkpoint]]:
+    """The module, and what it was read from if its weights are not random.
+
+    `changes` are the keys of a `module` block, and `options` go to the constructor.
+    """
     changes = dict(changes)
     module_type = changes.pop("type", source.module_type)
     if not load_weights:
         if weights_path is not None:
             raise InputError("weights_path is set, but load_weights is false. Remove one of them.")
         geometry = _fresh_geometry(source, module_type, getattr(module_class, "defaults", {}))
+        geometry, is_meta = geometry.replace(**changes), str(device) == "meta"
         with only_registered_parts(source.name, given=changes):
-            module: Any = module_class.from_geometry(geometry.replace(**changes), **options)
-        return module
+            module: Any = module_class.from_geometry(geometry, not is_meta, **options)
+        if is_meta:
+            module.adopt_weights(module.state_dict(), device=device)
+            module.unread.clear()
+        return module, None
     refuse_change("type", module_type, source.module_type, source.name)
     size = source.geometry.replace(**changes).vocab_size  # finds a misspelt key before a download
     tokens, rows = len(source.tokenizer), source.geometry.vocab_size
@@ -47,9 +56,7 @@ def load_module(
     if fits_tokenizer:
         checkpoint = with_vocab_size(checkpoint, size)
     checkpoint = checkpoint.replace(geometry=override(checkpoint.geometry, changes, source.name))
-    module = checkpoint.build(module_class, changes, **options)
-    module.generation_config = dict(source.generation)
-    return module
+    return checkpoint.build(module_class, changes, precision, device, **options), checkpoint
 
 
 def _fresh_geometry(source: Source, module_type: str, defaults: Mapping[str, Any]) -> Geometry:

@@ -1,71 +1,74 @@
 """Matrices that an archive stores in int8 or bfloat16."""
 
-import logging
-from typing import Any, Dict, Mapping, Tuple
+from functools import lru_cache, partial
+from typing import Optional
 
 import torch
 from torch import Tensor
 
-from allennlp_t5heads.checkpoints.weight_files import first_not_finite
-from allennlp_t5heads.checkpoints.weight_names import Tensors
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.layers.integers import ROTATION, IntegerLinear, Panels, padded
-
-logger = logging.getLogger(__name__)
-
-_INT8_PARTS = ("integers", "scales", "shape")  # each follows the weight's name
+from allennlp_t5heads.layers.integers import ROTATION, IntegerLinear, LazyIntegers, Panels, padded
+from allennlp_t5heads.layers.lazy import Entries, LazyTensor
 
 
-def narrowed(weights: Mapping[str, Tensor], precision: str) -> Tensors:
+def narrowed(weights: Entries, precision: str) -> Entries:
     """The tensors to store. Norms, biases and tables of positions are small, and stay whole."""
+
+    @lru_cache(maxsize=1)  # A matrix's integers and scales are written one after the other.
+    def layer(name: str) -> IntegerLinear:
+        return LazyIntegers.rounding(weights[name]).layer()
+
+    def part(name: str, key: str, *shape: int) -> Tensor:
+        return getattr(layer(name), key).view(shape)
+
     stored = {}
     for name, weight in weights.items():
         is_matrix = weight.dim() == 2 and name.endswith(".weight") and "relative" not in name
         if not is_matrix:
             stored[name] = weight
         elif precision == "bfloat16":
-            stored[name] = weight.bfloat16()
+            stored[name] = weight.to(torch.bfloat16)
         else:
-            layer = IntegerLinear.rounding(weight, 8, Panels())
-            parts = layer.integers.flatten(1), layer.scales, torch.tensor(weight.shape)
-            stored.update(zip((f"{name}.{part}" for part in _INT8_PARTS), parts))
+            sizes = [padded(size, ROTATION) for size in weight.shape]
+            parts = ("integers", sizes, torch.int8), ("scales", sizes[:1], torch.float32)
+            for key, shape, dtype in parts:
+                stored[f"{name}.{key}"] = LazyTensor(shape, dtype, partial(part, name, key, *shape))
+            stored[f"{name}.shape"] = LazyTensor.of(torch.tensor(weight.shape))
     return stored
 
 
-def split_off_narrow(
-    tensors: Tensors, precision: str, origin: str, to_predict: bool
-) -> Tuple[Tensors, Dict[str, Any]]:
-    """Ordinary tensors, and `to_predict` the blocks' matrices in the form that they have."""
-    narrow: Dict[str, Any] = {
-        name: tensors.pop(name) for name in list(tensors) if tensors[name].dtype == torch.bfloat16
-    }
-    for name in [name.rpartition(".")[0] for name in tensors if name.endswith(".integers")]:
-        parts = (tensors.pop(f"{name}.{part}", torch.zeros(0)) for part in _INT8_PARTS)
-        narrow[name] = _checked(f"{origin}: {name}", *parts)
-    if not to_predict:
-        logger.warning(
-            f"{origin} stores its weights in {precision}, so this works on rounded weights. The "
-            "float32 ones are only in the model that it was made from."
-        )
-    for name, weight in list(narrow.items()):
-        is_tensor = isinstance(weight, Tensor)
-        if not (to_predict and ".blocks." in name) or (
-            is_tensor and first_not_finite({name: weight})
-        ):
-            del narrow[name]
-            tensors[name] = weight if is_tensor else weight.restored()
-    return tensors, narrow
+def with_integers_joined(stored: Entries, origin: str) -> Entries:
+    """Each int8 matrix as one entry under its own name, in place of its three tensors."""
+    rest, tensors = dict(stored), {}
+    for name in stored:
+        matrix, _, key = name.rpartition(".")
+        if key == "integers":
+            scales, shape = (rest.pop(f"{matrix}.{part}", None) for part in ("scales", "shape"))
+            tensors[matrix] = _joined(f"{origin}: {matrix}", rest.pop(name), scales, shape)
+    return {**tensors, **rest}
 
 
-def _checked(what: str, integers: Tensor, scales: Tensor, shape: Tensor) -> IntegerLinear:
-    is_shape = shape.dtype == torch.int64 and shape.shape == (2,) and bool(shape.min() > 0)
-    sizes = tuple(padded(size, ROTATION) for size in shape.tolist()) if is_shape else (-1,)
-    is_whole = (integers.dtype, integers.shape) == (torch.int8, sizes)
-    is_whole &= (scales.dtype, scales.shape) == (torch.float32, sizes[:1])
-    if not (is_whole and scales.isfinite().all() and integers.min() > -128):
-        raise InputError(
-            f"{what} is damaged: its integers, scales and shape do not fit together. Copy the "
-            "archive again, or import the float32 model anew."
-        )
-    integers, (outputs, inputs) = integers.contiguous()[:, :, None, None], shape.tolist()
-    return IntegerLinear(outputs, inputs, integers, scales.contiguous(), 8, Panels())
+def _joined(
+    what: str, integers: LazyTensor, scales: Optional[LazyTensor], shape: Optional[LazyTensor]
+) -> LazyTensor:
+    def require(condition: object) -> None:
+        if not condition:
+            raise InputError(
+                f"{what} is damaged: its integers, scales and shape do not fit together. Copy the "
+                "archive again, or import the float32 model anew."
+            )
+
+    require(scales is not None and shape is not None)
+    assert scales is not None and shape is not None
+    require((shape.dtype, shape.shape) == (torch.int64, (2,)))
+    outputs, inputs = shape.read().tolist()
+    sizes = padded(outputs, ROTATION), padded(inputs, ROTATION)
+    require(min(outputs, inputs) > 0 and (integers.dtype, integers.shape) == (torch.int8, sizes))
+    require((scales.dtype, scales.shape) == (torch.float32, sizes[:1]))
+
+    def layer() -> IntegerLinear:
+        whole, units = integers.read(), scales.read()
+        require(units.isfinite().all() and whole.min() > -128)
+        return IntegerLinear(outputs, inputs, whole[:, :, None, None], units, 8, Panels())
+
+    return LazyIntegers((outputs, inputs), layer)

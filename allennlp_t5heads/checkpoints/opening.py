@@ -11,6 +11,7 @@ from allennlp.common import Params
 from allennlp.common.file_utils import cached_path
 from allennlp.common.meta import META_NAME, Meta
 from allennlp.common.params import parse_overrides, with_overrides
+from allennlp.common.util import int_to_device
 from allennlp.data import DatasetReader, Vocabulary
 from allennlp.models import Model
 from allennlp.models.archival import Archive, get_weights_path
@@ -18,11 +19,16 @@ from allennlp.models.archival import Archive, get_weights_path
 from allennlp_t5heads.checkpoints import adapter, bundle, stored_config
 from allennlp_t5heads.checkpoints import source as sources
 from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG, BASE_KEY
-from allennlp_t5heads.checkpoints.archive import WEIGHTS_FILE, unpacked, write_archive
+from allennlp_t5heads.checkpoints.archive import (
+    WEIGHTS_FILE,
+    unpack_weights,
+    unpacked,
+    write_archive,
+)
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.location import HubLocation, Location, locate, without_fetching
 from allennlp_t5heads.checkpoints.source import Source
-from allennlp_t5heads.checkpoints.weight_files import read_weight_file, weights_filename
+from allennlp_t5heads.checkpoints.weight_files import require_only_tensors, weights_filename
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.task import Task
@@ -38,9 +44,10 @@ class OtherModelError(InputError):
     """The name stands for an AllenNLP model that is no T5."""
 
 
-def read_checkpoint(name: PathLike) -> Checkpoint:
+def read_checkpoint(name: PathLike, lazy: bool = False) -> Checkpoint:
+    """With `lazy`, each weight is read from its file whenever it is asked for."""
     with open_source(name) as source:
-        return source.read()
+        return source.read() if lazy else source.read().in_memory()
 
 
 def read_task(name: PathLike) -> Task:
@@ -68,6 +75,7 @@ def open_model(
 ) -> Archive:
     """AllenNLP's `load_archive` for every kind of name, which treats the stored config as data."""
     given = overrides if isinstance(overrides, dict) else parse_overrides(overrides, {})
+    device = None if may_train else int_to_device(cuda_device)
     with _located(name, with_weights=True) as location, ExitStack() as bases:
         block, is_t5 = _allennlp_model(location), True
         try:
@@ -86,17 +94,17 @@ def open_model(
                 readers = _readers(params, None if block is None else str(location.folder))
                 if block is None:
                     keys = params.duplicate()["model"]
-                    model = Model.from_params(keys, vocab=Vocabulary(), weights_path=weights_file)
+                    model = Model.from_params(
+                        keys, vocab=Vocabulary(), weights_path=weights_file, predicts_on=device
+                    )
                 else:
-                    model = _trained_model(params, location, weights_file)
+                    model = _trained_model(params, location, weights_file, device)
         except InputError as error:  # The user has never seen the temporary folder.
             error.message = error.message.replace(str(location.folder), location.name)
             raise
         has_meta = location.has(META_NAME)
         meta = Meta(location.read_json(META_NAME).get("version")) if has_meta else None
     model = model.cuda(cuda_device) if cuda_device >= 0 else model
-    if not may_train and hasattr(model, "narrow"):
-        model.narrow()
     return Archive(model, params, *readers, meta)
 
 
@@ -113,7 +121,9 @@ def _readers(config: Params, folder: Optional[str]) -> Tuple[DatasetReader, Data
     return reader, scoring
 
 
-def _trained_model(config: Params, run: Location, weights_file: Optional[str]) -> Model:
+def _trained_model(
+    config: Params, run: Location, weights_file: Optional[str], device: Any
+) -> Model:
     for file in run.folder.glob("vocabulary/*"):  # AllenNLP reads each, and may empty the lock.
         if not run.owns(file):
             raise InputError(
@@ -121,8 +131,12 @@ def _trained_model(config: Params, run: Location, weights_file: Optional[str]) -
             )
     weights = weights_file or get_weights_path(run.folder)
     model_class = Model.by_name(str(stored_config.as_block(config.params["model"]).get("type")))
-    if getattr(model_class, "_load", Model._load).__module__ == Model.__module__:
-        read_weight_file(Path(weights))  # Before torch 2.6, AllenNLP would unpickle anything.
+    load: Any = getattr(model_class, "_load", Model._load)
+    if load.__module__ == "allennlp_t5heads.model":
+        return load(config.duplicate(), run.folder, weights, predicts_on=device)
+    unpack_weights(Path(weights))
+    if load.__module__ == Model.__module__:
+        require_only_tensors(Path(weights))
     return Model.load(config.duplicate(), str(run.folder), weights)
 
 
@@ -159,7 +173,7 @@ def open_source(
 ) -> Iterator[Source]:
     """The model's files, for as long as the block lasts.
 
-    Without `with_weights`, an archive's weights stay packed and cannot be read. `base_name`
+    Without `with_weights`, an archive's weights cannot be read. `base_name`
     replaces the `model_name` in the config of a stock `t5`.
     """
     with _located(name, with_weights) as location, ExitStack() as bases:

@@ -21,9 +21,9 @@ from allennlp_t5heads.checkpoints.bundle import (
 )
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.location import Location
-from allennlp_t5heads.checkpoints.narrow import split_off_narrow
+from allennlp_t5heads.checkpoints.narrow import with_integers_joined
 from allennlp_t5heads.checkpoints.weight_files import (
-    finite_float32,
+    as_weights,
     read_published_weights,
     read_weight_file,
     stored_names,
@@ -37,6 +37,7 @@ from allennlp_t5heads.checkpoints.weight_names import (
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, leads_out
 from allennlp_t5heads.geometry import Geometry
+from allennlp_t5heads.layers.lazy import Entries, LazyWeights
 from allennlp_t5heads.task import MAX_STEPS, Task
 from allennlp_t5heads.tokenization.files import TOKENIZER_FILES
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
@@ -63,7 +64,7 @@ class Weights(NamedTuple):
     """The fields of a `Checkpoint` that come from its tensors."""
 
     geometry: Geometry
-    weights: Tensors
+    weights: LazyWeights
     other_weights: Tensors
     adapter: Optional[Adapter] = None
 
@@ -71,7 +72,8 @@ class Weights(NamedTuple):
 class Source(abc.ABC):
     module_type = "t5heads"
     has_geometry = True  # false where only the tokenizer is of use
-    to_predict = False  # true: matrices that are stored narrow may stay so
+    precision = "float32"  # another if it is an archive that stores its matrices so
+    stays_narrow = False  # true: they are read to be held as they are, so nothing is lost
     geometry: Geometry  # as far as it is known without reading the weights
     tokenizer: TextTokenizer
     generation: Dict[str, Any]
@@ -97,6 +99,7 @@ class Source(abc.ABC):
     def read(
         self, path: Optional[PathLike] = None, overridden: Collection[str] = (), files: bool = True
     ) -> Checkpoint:
+        """Its weights are read as they are asked for, also after the source has been closed."""
         return Checkpoint(
             self.name,
             self.module_type,
@@ -178,7 +181,7 @@ class PublishedSource(Source):
             logger.warning("%s also holds tensors that are no part of the T5: %s.", origin, groups)
         tensors = without_aliases(tensors, tie=transformers_format.may_be_tied(self._settings))
         shown = transformers_format.geometry_of_weights(self._settings, tensors, overridden, origin)
-        return Weights(shown, finite_float32(tensors, origin), {})
+        return Weights(shown, LazyWeights(as_weights(tensors, origin)), {})
 
 
 class AdapterSource(PublishedSource):
@@ -199,11 +202,12 @@ class AdapterSource(PublishedSource):
     ) -> Weights:
         added = Adapter(self._adapter_settings, adapter.read_tensors(self.location))
         base = self._base.read_weights(path, overridden)
-        return Weights(*adapter.merge(base.geometry, base.weights, added, self.name), {}, added)
+        geometry, merged = adapter.merge(base.geometry, base.weights.entries, added, self.name)
+        return Weights(geometry, LazyWeights(merged), {}, added)
 
 
 class TrainedSource(Source):
-    """A run folder or an unpacked archive."""
+    """A run folder or an archive."""
 
     _tensors_decide_tying = False
 
@@ -224,13 +228,14 @@ class TrainedSource(Source):
             )
         file = Path(path or self.location.folder / str(filename))
         origin = self.name if file.name == WEIGHTS_FILE else str(file)
-        return self._weights_from(*split_state(read_weight_file(file), origin), origin)
+        tensors, others = split_state(read_weight_file(file), origin)
+        return self._weights_from(tensors, dict(LazyWeights(others)), origin)
 
-    def _weights_from(self, tensors: Tensors, others: Tensors, origin: str) -> Weights:
+    def _weights_from(self, tensors: Entries, others: Tensors, origin: str) -> Weights:
         tie = self.geometry.tie_word_embeddings or self._tensors_decide_tying
         tensors = without_aliases(tensors, tie, self.geometry.share_embeddings)
         geometry = self.geometry.replace(**sharing_in(tensors)) if tie else self.geometry
-        return Weights(geometry, finite_float32(tensors, origin), others)
+        return Weights(geometry, LazyWeights(as_weights(tensors, origin)), others)
 
     def _files(self) -> Dict[str, bytes]:
         folder, files = self.location.folder, {}
@@ -260,7 +265,7 @@ class BundledSource(TrainedSource):
         self.module_type = manifest["module_type"]
         self.geometry = Geometry.from_dict(manifest["geometry"])
         self.generation = manifest.get("generation", {})
-        self._precision = manifest.get("precision")
+        self.precision = manifest.get("precision") or "float32"
         self.lora, self._open_base = manifest.get("lora") or {}, lru_cache(None)(open_base)
         if self.lora:
             self.lora[BASE_KEY] = self._found(self.lora.get(BASE_KEY), "model_name")
@@ -276,25 +281,27 @@ class BundledSource(TrainedSource):
     def tokenizer(self) -> TextTokenizer:  # type: ignore[override]
         return TextTokenizer.load(self.location.folder / BUNDLE_FOLDER)
 
-    def _frozen_weights(self) -> Tensors:
+    def _frozen_weights(self) -> Entries:
         base = self._open_base(adapter.base_name(self.lora))
         path = self._found(self.lora["base"]["weights_path"], "weights_path")
         self.inputs += filter(None, [path])
-        tensors = base.read_weights(path).weights
+        tensors = base.read_weights(path).weights.entries
         adapter.require_same_base(tensors, self.lora, self.name)
         return tensors
 
-    def _weights_from(self, tensors: Tensors, others: Tensors, origin: str) -> Weights:
+    def _weights_from(self, tensors: Entries, others: Tensors, origin: str) -> Weights:
         if self.lora and any(".lora_" in name for name in tensors):
-            added = Adapter(self.lora, finite_float32(adapter.as_saved(tensors), origin))
-            merged = adapter.merge(self.geometry, self._frozen_weights(), added, origin)
-            return Weights(*merged, others, added)
-        narrow: Dict[str, Any] = {}
-        if self._precision:
-            to_predict = self.to_predict and self.geometry.has_t5_attention
-            tensors, narrow = split_off_narrow(tensors, self._precision, origin, to_predict)
+            added = Adapter(self.lora, adapter.as_saved(tensors, origin))
+            geometry, merged = adapter.merge(self.geometry, self._frozen_weights(), added, origin)
+            return Weights(geometry, LazyWeights(merged), others, added)
+        if self.precision != "float32" and not self.stays_narrow:
+            logger.warning(
+                f"{origin} stores its weights in {self.precision}, so this works on rounded "
+                "weights. The float32 ones are only in the model that it was made from."
+            )
+        if self.precision == "int8":
+            tensors = with_integers_joined(tensors, origin)
         weights = super()._weights_from(tensors, others, origin)
-        weights.weights.update(narrow)
         bundle = Location(self.name, self.location.folder / BUNDLE_FOLDER)
         if origin == self.name and bundle.has(adapter.ADAPTER_WEIGHTS):  # an archive's own weights
             return weights._replace(adapter=Adapter(self.lora, adapter.read_tensors(bundle)))

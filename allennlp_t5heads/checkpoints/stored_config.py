@@ -28,7 +28,7 @@ _OPENING_KINDS = (Model, DatasetReader, Tokenizer, TokenIndexer)
 _PARTS_OF_A_T5 = """t5 seq2seq cnn_dm interleaving sharded multitask multitask_shim single_id
     pretrained_transformer pretrained_transformer_mismatched whitespace just_spaces""".split()
 _NAMES_A_PLACE = re.compile(
-    r"^model\.vocab$|\.(_pretrained|serialization_dir|saved_weights|trust_remote_code)$"
+    r"^model\.vocab$|\.(_pretrained|serialization_dir|saved_weights|predicts_on|trust_remote_code)$"
     r"|\.tokenizer_kwargs\..*(file|dir|path|folder|proxies)$"
 )
 # Another kind of model may have any parts, so only a key's name and its text can tell.

@@ -6,12 +6,12 @@ from typing import Any, Collection, Dict, List, Optional, Tuple
 from allennlp_t5heads.checkpoints.weight_names import (
     EMBEDDINGS,
     OUTPUT_MATRIX,
-    Tensors,
     our_name,
     sharing_in,
 )
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import ACTIVATIONS, Geometry
+from allennlp_t5heads.layers.lazy import Entries
 
 # Geometry's field -> the key in config.json.
 CONFIG_KEYS = {
@@ -141,7 +141,7 @@ def refined_by_names(geometry: Geometry, config: Dict[str, Any], names: List[str
 
 
 def geometry_of_weights(
-    config: Dict[str, Any], weights: Tensors, overridden: Collection[str], origin: str
+    config: Dict[str, Any], weights: Entries, overridden: Collection[str], origin: str
 ) -> Geometry:
     """What the weights show. config.json must agree with it, except on the `overridden` keys."""
     if not any(name.startswith("decoder.") for name in weights):
@@ -163,7 +163,7 @@ def geometry_of_weights(
     return declared.replace(**measured, **sharing_in(weights))
 
 
-def _measured_keys(tensors: Tensors) -> Dict[str, Any]:
+def _measured_keys(tensors: Entries) -> Dict[str, Any]:
     """The geometry keys that can be read off the shapes and names of a T5's tensors."""
 
     def shape(name: str) -> Optional[Tuple[int, ...]]:

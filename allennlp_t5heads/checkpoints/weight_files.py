@@ -1,38 +1,52 @@
 """Reading, checking and writing the tensors of safetensors and torch files, whole or sharded."""
 
 import json
-import math
 import pickle
 import re
+import struct
+import zipfile
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Dict, List, Mapping, Optional
+from typing import Any, Dict, Iterator, List, Mapping, Optional
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from allennlp_t5heads.checkpoints.location import Location, refuse_lfs_pointer
-from allennlp_t5heads.checkpoints.weight_names import Tensors, same_matrix
+from allennlp_t5heads.checkpoints.stored import (
+    QUANTIZED,
+    StoredTensor,
+    Window,
+    bytes_of,
+    is_finite,
+    size_of,
+)
+from allennlp_t5heads.checkpoints.torch_files import read_torch_file
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.lazy import Entries, entries_of
 
 SAFETENSORS_FILE, PICKLE_FILE = "model.safetensors", "pytorch_model.bin"
 _INDEX = ".index.json"
 # In order of preference.
 _WEIGHT_FILES = (SAFETENSORS_FILE, SAFETENSORS_FILE + _INDEX, PICKLE_FILE, PICKLE_FILE + _INDEX)
-_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_OTHER_TYPES = {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
-_TOKEN_TABLES = ("shared.weight", "embed_tokens.weight", "lm_head.weight")
-_CHUNK = 1 << 18  # values that are read at a time
-_ALIGNMENT = 64  # bytes; products round otherwise on a tensor that begins elsewhere
-_QUANTIZED = "Quantized checkpoints cannot be loaded; use one with floating-point weights."
+_TYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8},
+    "BOOL": torch.bool,
+}
+_DAMAGE = (SafetensorError, zipfile.BadZipFile, struct.error, EOFError, OSError, RuntimeError)
+_NONSENSE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+
+# By the path of an empty file that stands for them, the weights of each archive that is open.
+STILL_PACKED: Dict[Path, Window] = {}
 
 
 def weights_filename(location: Location) -> Optional[str]:
     return next(filter(location.has, _WEIGHT_FILES), None)
 
 
-def read_published_weights(location: Location) -> Tensors:
+def read_published_weights(location: Location) -> Entries:
     filename = weights_filename(location)
     if filename is None:
         for variant in sorted(location.files()):
@@ -69,101 +83,87 @@ def stored_names(location: Location) -> List[str]:
         return []
 
 
-def read_weight_file(path: Path) -> Tensors:
-    """A file's tensors at any depth, by dotted names, in memory that the file cannot change."""
+def read_weight_file(path: Path) -> Entries:
+    """A file's tensors at any depth, by dotted names, as they are stored. None is read yet."""
+    with _explained(path):
+        content = STILL_PACKED.get(path.resolve()) or Window.on(path)
+        read = _read_safetensors if path.suffix == ".safetensors" else read_torch_file
+        tensors = read(path, content)
+    if not tensors:
+        raise InputError(f"{path} is not a state dict, which maps names to tensors.")
+    return dict(tensors)
+
+
+def require_only_tensors(path: Path) -> None:
+    """For a file that `torch.load` is about to read, which before torch 2.6 unpickles anything."""
+    with _explained(path):
+        load_tensors(path)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist.")
     refuse_lfs_pointer(path)
     try:
-        if path.suffix == ".safetensors":
-            return _read_safetensors(path)
-        tensors = _flattened(load_tensors(path), "")
+        yield
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} is damaged, or holds pickled objects other than tensors, which could run "
             "code and are not loaded. If you trust it, load it yourself and save only the "
             "model's state dict with torch.save."
         ) from error
-    except (SafetensorError, RuntimeError, EOFError, OSError, ValueError, LookupError) as error:
+    except (*_DAMAGE, *_NONSENSE) as error:
         cause = str(error).split(". ")[0] or type(error).__name__
         raise InputError(
             f"{path} is cut short or damaged ({cause}). Download or copy it again."
         ) from error
-    if not tensors:
-        raise InputError(f"{path} is not a state dict, which maps names to tensors.")
-    return tensors
 
 
-def _flattened(state: Any, name: str) -> Tensors:
-    if not isinstance(state, dict):
-        return {name[1:]: state} if name and torch.is_tensor(state) else {}
-    return {k: v for key in state for k, v in _flattened(state[key], f"{name}.{key}").items()}
-
-
-def _read_safetensors(path: Path) -> Tensors:
+def _read_safetensors(path: Path, content: Window) -> Dict[str, StoredTensor]:
     """The library maps a file, whose pages would count beside our copy, so it only checks it."""
     with safe_open(str(path), framework="numpy") as checked:
         names = list(checked.keys())
-    tensors: Tensors = {}
-    buffer = torch.empty(8 * _CHUNK, dtype=torch.uint8)  # One for each would leave holes in memory.
-    with open(path, "rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
-        # The largest come first, so that a repeated table is gone before the others need room.
-        for name in sorted(names, key=lambda n: (-math.prod(header[n]["shape"]), "lm_head" in n)):
-            entry = header[name]
-            stored = {**_FLOATS, **_OTHER_TYPES, "BOOL": torch.bool}.get(entry["dtype"])
-            if stored is None:
-                raise InputError(f"{path}: {name} is stored as {entry['dtype']}. {_QUANTIZED}")
-            kept = torch.float32 if stored.is_floating_point else stored
-            tensor = torch.empty(entry["shape"], dtype=kept)
-            file.seek(start + entry["data_offsets"][0])
-            for first in range(0, tensor.numel(), _CHUNK):
-                values = buffer.view(stored)[: min(_CHUNK, tensor.numel() - first)]
-                room = values.view(torch.uint8).numpy()
-                if file.readinto(room.data) < len(room):
-                    raise EOFError("it changed while it was read")
-                tensor.view(-1)[first : first + _CHUNK] = values
-            tables = tensors.values() if name.endswith(_TOKEN_TABLES) else ()
-            tensors[name] = next((each for each in tables if same_matrix(each, tensor)), tensor)
-    return {name: tensors[name] for name in names}
-
-
-def write_safetensors(path: Path, tensors: Tensors) -> None:
-    path.touch()
-    mode = path.stat().st_mode  # safetensors would let only the owner read the file
-    try:
-        save_file(tensors, str(path), metadata={"format": "pt"})
-    except SafetensorError as error:  # as which it reports a full disk
-        raise InputError(f"{path.name} could not be written: {error}.") from error
-    path.chmod(mode)
-
-
-def finite_float32(tensors: Tensors, origin: str) -> Tensors:
-    """Check and convert in place, one tensor at a time, so that two whole copies never coexist."""
-    addresses = set()
-    for name, tensor in tensors.items():
-        if not tensor.is_floating_point():
-            raise InputError(f"{origin}: {name} is stored as {tensor.dtype}. {_QUANTIZED}")
-        # Two names for one tensor are two parameters here, which must train apart.
-        copy = tensor.data_ptr() in addresses or tensor.data_ptr() % _ALIGNMENT > 0
-        tensors[name] = tensor.detach().to(torch.float32, copy=copy).contiguous()
-        addresses.add(tensors[name].data_ptr())
-        if first_not_finite({name: tensors[name]}):
-            raise InputError(
-                f"{origin}: {name} holds NaN or infinite values. The file is damaged, or the "
-                "training that wrote it diverged. Use another copy, or an earlier checkpoint."
-            )
+    length = int.from_bytes(content.read_at(0, 8), "little")
+    header, tensors = json.loads(content.read_at(8, length)), {}
+    for name in names:
+        stored, (first, last) = header[name]["dtype"], header[name]["data_offsets"]
+        if stored not in _TYPES:
+            raise InputError(f"{path}: {name} is stored as {stored}. {QUANTIZED}")
+        values = content.part(8 + length + first, last - first)
+        tensors[name] = StoredTensor(values, header[name]["shape"], _TYPES[stored])
     return tensors
+
+
+def write_safetensors(path: Path, weights: Mapping[str, Any]) -> None:
+    """A tensor at a time, which the library cannot do."""
+    # The widest types come first, so that each tensor is aligned.
+    entries = sorted(entries_of(weights).items(), key=lambda item: -size_of(item[1].dtype))
+    names = {dtype: name for name, dtype in _TYPES.items()}
+    header: Dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, entry in entries:
+        offsets = [end, end := end + entry.numel() * size_of(entry.dtype)]
+        header[name] = {"dtype": names[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, entry in entries:
+            file.write(bytes_of(entry))
+
+
+def as_weights(tensors: Entries, origin: str) -> Entries:
+    """Stored tensors in float32. Reading one that is not finite is refused by its name."""
+    return {
+        name: each.as_weight(f"{origin}: {name}") if isinstance(each, StoredTensor) else each
+        for name, each in tensors.items()
+    }
 
 
 def first_not_finite(state: Mapping[str, torch.Tensor]) -> Optional[str]:
     """The name of a tensor that holds a NaN or an infinity."""
-    for name, tensor in state.items():
-        # Either one spoils the sum, which unlike isfinite() makes no copy of a large table.
-        if tensor.is_floating_point() and not tensor.sum(dtype=torch.float32).isfinite():
-            return name
-    return None
+    return next((name for name, tensor in state.items() if not is_finite(tensor)), None)
 
 
 def _read_index(location: Location, filename: str) -> Dict[str, str]:

@@ -1,14 +1,16 @@
 """What tensors are called: here, in transformers, and inside the wrappers that train a model."""
 
 import re
-from typing import Dict, Mapping, Tuple
+from typing import Any, Dict, Mapping, Tuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.lazy import Entries, LazyTensor
 
 Tensors = Dict[str, Tensor]
+Value = TypeVar("Value", Tensor, LazyTensor)
 
 MODULE_PREFIX = "t5."  # the Model's attribute
 EMBEDDINGS = "token_embeddings.weight"
@@ -50,7 +52,7 @@ def their_name(name: str) -> str:
     return ".".join(_THEIR_PARTS.get(part, part) for part in name.split("."))
 
 
-def split_state(state: Mapping[str, Tensor], origin: str) -> Tuple[Tensors, Tensors]:
+def split_state(state: Entries, origin: str) -> Tuple[Entries, Entries]:
     """The T5's tensors under our names, whatever wrapped it, and the tensors beside it."""
     state = {_WRAPPER.sub("", name): tensor for name, tensor in state.items()}
     prefixes = [match[1] for match in map(_LANDMARK.fullmatch, state) if match]
@@ -68,13 +70,13 @@ def split_state(state: Mapping[str, Tensor], origin: str) -> Tuple[Tensors, Tens
     return tensors, state
 
 
-def with_aliases(weights: Mapping[str, Tensor]) -> Tensors:
+def with_aliases(weights: Mapping[str, Value]) -> Dict[str, Value]:
     """A shared matrix under all of its names, as a module's state dict has it."""
     names = (EMBEDDINGS, ENCODER_EMBEDDINGS, DECODER_EMBEDDINGS, OUTPUT_MATRIX)
     return {**dict.fromkeys(names, weights[EMBEDDINGS]), **weights}
 
 
-def without_aliases(weights: Mapping[str, Tensor], tie: bool, share: bool = True) -> Tensors:
+def without_aliases(weights: Entries, tie: bool, share: bool = True) -> Entries:
     """Each matrix once. The output matrix or the encoder's embeddings stay if they differ from
     the decoder's embeddings, or if `tie` or `share` is false."""
     weights = dict(weights)
@@ -86,12 +88,12 @@ def without_aliases(weights: Mapping[str, Tensor], tie: bool, share: bool = True
     shared = weights.get(EMBEDDINGS, stored[0])
     weights[EMBEDDINGS] = weights.pop(DECODER_EMBEDDINGS, shared)
     for name, may_be_alias in ((ENCODER_EMBEDDINGS, share), (OUTPUT_MATRIX, tie)):
-        if may_be_alias and same_matrix(weights.setdefault(name, shared), weights[EMBEDDINGS]):
+        if may_be_alias and _same_matrix(weights.setdefault(name, shared), weights[EMBEDDINGS]):
             del weights[name]
     return weights
 
 
-def sharing_in(weights: Mapping[str, Tensor]) -> Dict[str, bool]:
+def sharing_in(weights: Mapping[str, Any]) -> Dict[str, bool]:
     """The geometry keys that say which matrices are one, for weights without aliases."""
     return {
         "share_embeddings": ENCODER_EMBEDDINGS not in weights,
@@ -99,7 +101,7 @@ def sharing_in(weights: Mapping[str, Tensor]) -> Dict[str, bool]:
     }
 
 
-def same_matrix(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape or first.dtype != second.dtype:
+def _same_matrix(first: LazyTensor, second: LazyTensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype or not first.dim():
         return False
-    return first.data_ptr() == second.data_ptr() or torch.equal(first, second)
+    return first is second or all(map(torch.equal, first.blocks(), second.blocks()))

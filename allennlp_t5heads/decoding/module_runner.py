@@ -37,14 +37,16 @@ class ModuleRunner:
     def __init__(self, module: EncoderDecoder, precision: str, vocabulary: int) -> None:
         self.module, self.precision, self.vocabulary = module, precision, vocabulary
         self.device = module.device
-        self._own, self._cross = Cache(), Cache()
+        self._held = module.held_precision
+        dtype = torch.bfloat16 if "bfloat16" == precision or self._held == "int8" else None
+        self._own, self._cross = Cache(dtype), Cache(dtype)
         self._sources: List[_Source] = []  # in the order of the caches' sentences
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         """In the model's own precision, whatever autocast the caller is under."""
         with torch.inference_mode(), without_autocast(self.device):
-            with multiplying_in(self.precision, self.device):
+            with multiplying_in(self.precision, self.device, self._held):
                 yield
 
     def encode(self, sources: IdLists) -> Iterator[List[Any]]:

@@ -95,10 +95,7 @@ class Engine:
         return SourceCache(length, aligned(size, dtype, numpy.zeros))
 
     def _embedded(self, stack: int, tokens: List[int], positions: Any) -> numpy.ndarray:
-        table, layer = self._weights.tables[stack], self._positions[stack]
-        if not 0 <= min(tokens) <= max(tokens) < len(table):
-            raise IndexError(f"A token id is outside the model's {len(table)} embeddings.")
-        hidden = table.take(tokens, axis=0)  # Shape: [rows, D]
+        hidden, layer = self._weights.embedded(stack, tokens), self._positions[stack]
         if layer.added is not None or layer.input_scale != 1:
             with torch.no_grad():
                 hidden[:] = layer(torch.from_numpy(hidden), torch.tensor(list(positions)))[0]

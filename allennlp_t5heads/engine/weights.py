@@ -73,7 +73,7 @@ class Weights:
             self._old, self._copies = copies.kept, {}  # type: ignore[var-annotated]
             self.encoder, self.decoder = self._stack(module.encoder), self._stack(module.decoder)
             _require(len(self._rounded) == 1)  # Several matrices read one rounding of their input.
-            self.tables = [self._table(stack) for stack in (module.encoder, module.decoder)]
+            self._tables = [self._table(stack) for stack in (module.encoder, module.decoder)]
             self.output = self._output(module, vocabulary)
             copies.kept = self._old = self._copies
 
@@ -95,7 +95,20 @@ class Weights:
     def _table(self, stack: Stack) -> numpy.ndarray:
         table: Any = stack.token_embeddings
         _require(is_plain(table, nn.Embedding) and table.max_norm is None)
-        return self._array(table.weight, len(table.weight), self.width)
+        dtype = torch.bfloat16 if table.weight.dtype == torch.bfloat16 else torch.float32
+        return self._array(table.weight, len(table.weight), self.width, dtype=dtype)
+
+    def embedded(self, stack: int, tokens: List[int]) -> numpy.ndarray:
+        """float32 [rows, D], from the encoder's table or the decoder's."""
+        table = self._tables[stack]
+        if not 0 <= min(tokens) <= max(tokens) < len(table):
+            raise IndexError(f"A token id is outside the model's {len(table)} embeddings.")
+        rows = table.take(tokens, axis=0)
+        if rows.dtype == numpy.int16:  # A bfloat16 is the upper half of a float32.
+            return (rows.astype(numpy.int32) << 16).view(numpy.float32)
+        if self.precision == "bfloat16":  # as the model will be when it is opened to predict
+            return torch.from_numpy(rows).bfloat16().float().numpy()
+        return rows
 
     def _stack(self, stack: Any) -> Any:
         _require(is_plain(stack, Stack) and not stack.training and len(stack.blocks))
@@ -182,7 +195,8 @@ class Weights:
 
     def _output(self, module: EncoderDecoder, vocabulary: int) -> Any:
         layer, shape = module.lm_head, (module.geometry.vocab_size, self.width)
-        exact, spare, screen = self._described(self._merged(layer), *shape), 0, None
+        whole = self._in_precision(layer) if self.precision == "bfloat16" else self._merged(layer)
+        exact, spare, screen = self._described(whole, *shape), 0, None
         _require(not exact.bias)
         if exact.format == c.FLOAT32:
             bits, spare = 16, 0
@@ -202,16 +216,17 @@ class Weights:
 
     def _matrix(self, layer: Any, outputs: int, inputs: int) -> Any:
         self.widest = max(self.widest, inputs, outputs)
-        held = getattr(getattr(layer, "weight", None), "dtype", None)
-        if self.precision == "float32" or held != torch.float32:
-            stand_in = self._merged(layer)
-        else:
-            stand_in = self._copy(
-                layer, self.precision, lambda: narrowed(layer, self.precision, self.library)
-            )
-        matrix = self._described(stand_in, outputs, inputs)
+        matrix = self._described(self._in_precision(layer), outputs, inputs)
         self._rounded.add(matrix.format if matrix.scales else None)
         return matrix
+
+    def _in_precision(self, layer: Any) -> Any:
+        held = getattr(getattr(layer, "weight", None), "dtype", None)
+        if self.precision == "float32" or held != torch.float32:
+            return self._merged(layer)
+        return self._copy(
+            layer, self.precision, lambda: _narrowed(layer, self.precision, self.library)
+        )
 
     def _merged(self, layer: Any) -> Any:
         base, adapters = _base_and_adapters(layer)
@@ -257,12 +272,12 @@ class Weights:
         )
 
 
-def narrowed(layer: Any, precision: str, library: Any) -> nn.Module:
-    """A layer like this one, with its weight in `precision`. int8 needs the `library`."""
+def _narrowed(layer: Any, precision: str, library: c.Library) -> nn.Module:
+    """A layer like this one, with its weight in `precision`."""
     base, adapters = _base_and_adapters(layer)
     merged = _with_weight(base, _adapted_weight(layer, adapters)) if adapters else base
     if precision == "int8":
-        return _rounded(merged, 8, library).train(layer.training)
+        return _rounded(merged, 8, library)
     return _with_weight(merged, merged.weight.bfloat16())
 
 
@@ -273,7 +288,8 @@ def _rounded(layer: Any, bits: int, library: c.Library) -> IntegerLinear:
 
 
 def _adapted_weight(layer: Any, adapters: List[str]) -> Tensor:
-    return sum(map(layer.get_delta_weight, adapters), layer.base_layer.weight)
+    base = layer.base_layer.weight
+    return sum(map(layer.get_delta_weight, adapters), base).to(base.dtype)
 
 
 def _with_weight(layer: Any, weight: Tensor) -> Linear:

@@ -6,11 +6,13 @@ inputs alike, and their product stays what it was.
 """
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from allennlp_t5heads.layers.lazy import LazyTensor
 
 ROTATION = 128  # inputs that one rotation mixes
 WORD_NORM = 46000  # of a row in 16 bits, so that the product of two such rows fits in 32
@@ -103,3 +105,17 @@ class IntegerLinear(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         return F.linear(rows, self.restored(), self.bias)
+
+
+class LazyIntegers(LazyTensor):
+    """A matrix that is stored in int8. It reads as float32, and `layer()` gives it as it is."""
+
+    def __init__(self, shape: Sequence[int], layer: Callable[[], IntegerLinear]) -> None:
+        super().__init__(shape, torch.float32, lambda: layer().restored().contiguous())
+        self.layer = layer
+
+    @classmethod
+    def rounding(cls, weight: LazyTensor) -> "LazyIntegers":
+        if isinstance(weight, cls):
+            return weight
+        return cls(weight.shape, lambda: IntegerLinear.rounding(weight.read(), 8, Panels()))

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from allennlp_t5heads.compat import kernels
-from allennlp_t5heads.layers.precision import without_autocast
+from allennlp_t5heads.layers.precision import wide_type, without_autocast
 
 _ROUND_ROWS = 64
+_WIDENED_AT_ONCE = 1 << 21  # weights
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -28,13 +29,42 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if weight.dtype == torch.bfloat16 and kernels.autocast_dtype(weight.device) is None:
-            weight = weight.to(input.dtype)
-        if input.dim() != 2 or not kernels.on_cpu(weight) or weight.dtype != torch.float32:
-            return F.linear(input, weight, bias)
-        return _CpuLinear.apply(
-            input, weight, bias, kernels.autocast_dtype(weight.device) or weight.dtype
+        dtype = kernels.autocast_dtype(weight.device) or wide_type(weight.dtype)
+        is_widened = weight.dtype == torch.bfloat16 != dtype
+        is_usual = kernels.on_cpu(weight) and weight.dtype in (torch.float32, torch.bfloat16)
+        if is_widened and input.dim() != 2:
+            rows = _Product.apply(input.reshape(-1, input.size(-1)), weight, bias, dtype)
+            return rows.view(*input.shape[:-1], len(weight))
+        if is_widened or (is_usual and input.dim() == 2):
+            return _Product.apply(input, weight, bias, dtype)
+        return F.linear(input, weight, bias)
+
+
+def product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
+    """`rows @ weight.T + bias` in the type of `rows`, outside autograd.
+
+    A large bfloat16 weight is widened a block at a time, so that no whole copy of it exists.
+    """
+    dtype = rows.dtype
+    if (
+        weight.dtype != torch.bfloat16
+        or dtype == weight.dtype
+        or weight.numel() <= _WIDENED_AT_ONCE
+    ):
+        return kernels.product(rows, weight.to(dtype), None if bias is None else bias.to(dtype))
+    if weight.stride(0) == 1:  # transposed, so that a block of inputs lies together in memory
+        size, result = (
+            max(1, _WIDENED_AT_ONCE // len(weight)),
+            rows.new_zeros(len(rows), len(weight)),
         )
+        for some, block in zip(rows.split(size, 1), weight.split(size, 1)):
+            result.addmm_(some, block.to(dtype).t())
+    else:
+        size = max(1, _WIDENED_AT_ONCE // weight.size(1))
+        result = rows.new_empty(len(rows), len(weight))
+        for some, block in zip(result.split(size, 1), weight.split(size)):
+            some.copy_(kernels.product(rows, block.to(dtype)))
+    return result if bias is None else result.add_(bias)
 
 
 def narrowed(rows: Tensor, dtype: torch.dtype) -> Tensor:
@@ -50,7 +80,7 @@ def narrowed(rows: Tensor, dtype: torch.dtype) -> Tensor:
     return block
 
 
-class _CpuLinear(torch.autograd.Function):
+class _Product(torch.autograd.Function):
     """Multiplies in `dtype`. It keeps no copy of the weight, and no input for a frozen one."""
 
     @staticmethod
@@ -59,7 +89,7 @@ class _CpuLinear(torch.autograd.Function):
     ) -> Tensor:
         block = narrowed(rows, dtype)
         ctx.save_for_backward(block if ctx.needs_input_grad[1] else None, weight)
-        result = kernels.product(block, weight.to(dtype), None if bias is None else bias.to(dtype))
+        result = product(block, weight, bias)
         # Detached, because autograd forbids changing in place a view that a Function returns.
         return result[: len(rows)].detach()
 
@@ -70,11 +100,9 @@ class _CpuLinear(torch.autograd.Function):
         grad_block = narrowed(grad, grad.dtype)
         with without_autocast(grad.device):
             return (
-                kernels.product(grad_block, weight.to(grad.dtype).t())[: len(grad)]
-                if needs_rows
-                else None,
+                product(grad_block, weight.t())[: len(grad)] if needs_rows else None,
                 grad_block.t() @ block if needs_weight else None,
-                grad.sum(0, dtype=weight.dtype) if needs_bias else None,
+                grad.sum(0, dtype=wide_type(weight.dtype)) if needs_bias else None,
                 None,
             )
 

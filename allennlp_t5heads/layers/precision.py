@@ -32,13 +32,32 @@ def warn_once_if_slow(precision: str, device: torch.device) -> None:
         )
 
 
-def multiplying_in(precision: str, device: torch.device) -> ContextManager[Any]:
-    """The context for a pass over whole texts. int8 is for the search alone."""
-    if precision != "bfloat16":
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    """What the residual stream, norms and softmax are in, beside weights of this type."""
+    return torch.float32 if dtype == torch.bfloat16 else dtype
+
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    return values.to(wide_type(values.dtype))
+
+
+def multiplying_in(
+    precision: str, device: torch.device, held: str = "float32"
+) -> ContextManager[Any]:
+    """The context for a pass over whole texts. int8 is for the search alone.
+
+    Where bfloat16 would be slow, weights that are `held` in it are widened for each product.
+    """
+    if precision != "bfloat16" or (held == precision and not kernels.has_native_bfloat16(device)):
         return nullcontext()
     warn_once_if_slow(precision, device)
-    # No cache: a weight first cast without gradients would go on without them.
-    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+    try:
+        # No cache: a weight first cast without gradients would go on without them.
+        return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+    except RuntimeError as error:
+        raise InputError(
+            f'torch cannot compute in bfloat16 on {device} ({error}). Set precision to "float32".'
+        ) from error
 
 
 def without_autocast(device: torch.device) -> ContextManager[Any]:

@@ -1,6 +1,6 @@
 """The one encoder-decoder behind every family, and the weights that it holds."""
 
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Set
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +14,11 @@ from allennlp_t5heads.compat import release_freed_memory
 from allennlp_t5heads.compat.kernels import on_cpu
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
-from allennlp_t5heads.layers.integers import IntegerLinear
+from allennlp_t5heads.layers.integers import IntegerLinear, LazyIntegers
 from allennlp_t5heads.layers.layout import Layout
+from allennlp_t5heads.layers.lazy import Entries, LazyTensor, entries_of
 from allennlp_t5heads.layers.linear import Linear, is_plain
+from allennlp_t5heads.layers.precision import widened
 from allennlp_t5heads.modules.stack import Stack, StackOutput
 
 _LARGE_TABLE = 1 << 26  # weights; mT5's embeddings have more, and T5's fewer
@@ -42,6 +44,24 @@ def with_rows(
     return torch.cat([matrix, rows])
 
 
+def _require_fit(entries: Entries, own: Mapping[str, Tensor], origin: str) -> None:
+    found = {id(own[name]) for name in entries if name in own}
+    problems = [f"{name} is unused" for name in entries if name not in own]
+    for name, weight in own.items():
+        if id(weight) not in found:
+            problems.append(f"{name} is missing")
+            found.add(id(weight))
+        elif name in entries and entries[name].shape != weight.shape:
+            shapes = list(entries[name].shape), list(weight.shape)
+            problems.append("{} has shape {} instead of {}".format(name, *shapes))
+    if problems:
+        more = f", and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise InputError(
+            f"{origin and origin + ': '}The weights do not fit the model: "
+            f"{'; '.join(problems[:5])}{more}."
+        )
+
+
 class EncoderDecoder(nn.Module):
     @classmethod
     def from_geometry(cls, geometry: Geometry, initialize: bool = True) -> "EncoderDecoder":
@@ -52,6 +72,7 @@ class EncoderDecoder(nn.Module):
     def build(self, geometry: Geometry, initialize: bool) -> None:
         """Make all parts anew. Without `initialize`, large weights are allocated but untouched."""
         self.geometry = geometry
+        self.unread: Entries = {}  # for the parameters that are on the meta device
         vocabulary, width = geometry.vocab_size, geometry.hidden_size
 
         def embeddings() -> nn.Embedding:
@@ -121,6 +142,7 @@ class EncoderDecoder(nn.Module):
             embedded = F.embedding(ids, table.weight, sparse=True)
         else:
             embedded = table(ids)
+        embedded = widened(embedded)
         return self.decoder(
             embedded if alter_inputs is None else alter_inputs(embedded),
             Site("decoder", layout, layout, own_span, probe=probe),
@@ -136,29 +158,66 @@ class EncoderDecoder(nn.Module):
         """From the decoder's states [tokens, D] to [tokens, vocabulary], in their own type."""
         return self.lm_head(self.scale_output(hidden)).to(hidden.dtype)
 
-    def adopt_weights(self, tensors: Dict[str, Any]) -> None:
-        """Use these tensors, uncopied, as the weights. A shared weight needs one of its names."""
-        own = self.state_dict(keep_vars=True)
-        found = {id(own[name]) for name in tensors if name in own}
-        problems = [f"{name} is unused" for name in tensors if name not in own]
-        for name, weight in own.items():
-            if id(weight) not in found:
-                problems.append(f"{name} is missing")
-                found.add(id(weight))
-            elif name in tensors and tensors[name].shape != weight.shape:
-                shapes = list(tensors[name].shape), list(weight.shape)
-                problems.append("{} has shape {} instead of {}".format(name, *shapes))
-        if problems:
-            more = f", and {len(problems) - 5} more" if len(problems) > 5 else ""
-            raise InputError(f"The weights do not fit the model: {'; '.join(problems[:5])}{more}.")
-        for name, tensor in tensors.items():
-            if isinstance(tensor, IntegerLinear):  # It takes the place of the weight's layer.
-                *path, layer, _ = name.split(".")
-                parent = self.get_submodule(".".join(path))
-                tensor.bias = getattr(parent, layer).bias
-                setattr(parent, layer, tensor)
+    def adopt_weights(
+        self,
+        weights: Mapping[str, Any],
+        precision: str = "float32",
+        device: Any = None,
+        origin: str = "",
+    ) -> None:
+        """Read these weights, one at a time, into the type and onto the device that they will have.
+
+        A tensor that is so already is used uncopied, and a shared weight needs one of its names.
+        On the device "meta", the parameters are not read but noted in `unread`.
+        """
+        entries, own = entries_of(weights), self.state_dict(keep_vars=True)
+        _require_fit(entries, own, origin)
+        narrow, is_meta = self._narrow_matrices(precision), str(device) == "meta"
+        parts = {name: self.get_submodule(name.rpartition(".")[0]) for name in own}
+        names: Dict[int, List[str]] = {}
+        for name, old in own.items():
+            names.setdefault(id(old), []).append(name)
+        for name, entry in entries.items():
+            old = own[name]
+            if id(old) in narrow and precision == "int8":
+                layer = LazyIntegers.rounding(entry).layer().to(device).train(self.training)
+                layer.bias, (*path, attribute, _) = parts[name].bias, name.split(".")
+                parts[f"{name.rpartition('.')[0]}.bias"] = layer
+                setattr(self.get_submodule(".".join(path)), attribute, layer)
+                continue
+            entry = entry.to(torch.bfloat16) if id(old) in narrow else entry
+            if not isinstance(old, nn.Parameter):
+                new = entry.read(device=None if is_meta else device)
             else:
-                own[name].data = tensor.detach()
+                trains = old.requires_grad and id(old) not in narrow
+                new = nn.Parameter(self._values_of(name, entry, device), trains)
+            for alias in names[id(old)]:
+                setattr(parts[alias], alias.rpartition(".")[2], new)
+        if precision == "int8":
+            release_freed_memory()
+
+    def _values_of(self, name: str, entry: LazyTensor, device: Any) -> Tensor:
+        if str(device) != "meta":
+            return entry.read(device=device)
+        self.unread[name] = entry
+        return torch.empty(entry.shape, dtype=entry.dtype, device=device)
+
+    def _narrow_matrices(self, precision: str) -> Set[int]:
+        """The ids of the weights that are held in `precision`.
+
+        A user's own attention may read its weights as well as call them, so those stay float32.
+        """
+        if precision == "float32":
+            return set()
+        layers: List[Any] = [
+            layer
+            for part in (*self.encoder.blocks.modules(), *self.decoder.blocks.modules())
+            for layer in part.children()
+            if type(layer) is Linear and type(part).__module__.startswith("allennlp_t5heads.")
+        ]
+        if precision == "bfloat16":
+            layers += [self.token_embeddings, self.encoder.token_embeddings, self.lm_head]
+        return {id(layer.weight) for layer in layers}
 
     @property
     def held_precision(self) -> str:

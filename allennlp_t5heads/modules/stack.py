@@ -10,6 +10,7 @@ from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.layers.dropout import dropout
 from allennlp_t5heads.layers.layout import Layout
 from allennlp_t5heads.layers.norms import build_norm
+from allennlp_t5heads.layers.precision import widened
 from allennlp_t5heads.modules.block import Block, add_penalties
 from allennlp_t5heads.modules.positions import Positions
 
@@ -60,7 +61,7 @@ class Stack(nn.Module):
         positions = layout.pack(site.span.query_positions[:, 0, :, 0].expand(layout.mask.shape))
         if self.positions.limit is not None and len(positions):
             self.check_length(int(positions.max()) + 1)
-        hidden, vectors = self.positions(embedded, positions)
+        hidden, vectors = self.positions(widened(embedded), positions)
         hidden = dropout(hidden, self.dropout, self.training)
         if vectors is not None:
             vectors = dropout(vectors, self.dropout, self.training)

@@ -2,6 +2,7 @@
 
 from typing import Any, Dict, List, Optional
 
+import torch
 from allennlp.common import FromParams
 from torch import Tensor, nn
 
@@ -48,6 +49,12 @@ class Lora(FromParams):
             )
         config = peft.LoraConfig(**self._numbers, target_modules=self.targets)
         peft.inject_adapter_in_model(config, t5)
+        for name, layer in t5.named_modules():
+            # peft has given these the type of the weight that they adapt, and on meta no values.
+            if isinstance(layer, nn.Linear) and ".lora_" in name:
+                layer.weight = nn.Parameter(torch.zeros(layer.weight.shape))
+                if ".lora_A" in name:
+                    layer.reset_parameters()
 
 
 def save_only_what_trains(model: nn.Module) -> None:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from allennlp_t5heads.compat.kernels import autocast_dtype, on_cpu, product
-from allennlp_t5heads.layers.linear import Linear, is_plain, narrowed
-from allennlp_t5heads.layers.precision import without_autocast
+from allennlp_t5heads.compat.kernels import autocast_dtype, on_cpu
+from allennlp_t5heads.layers.linear import Linear, is_plain, narrowed, product
+from allennlp_t5heads.layers.precision import wide_type, without_autocast
 
 _CHUNK_LOGITS = 1 << 26  # 268 MB of float32, which is not held when memory peaks
 _MAX_CHUNK_ROWS = 256
@@ -47,7 +47,7 @@ def cross_entropy(
         others = torch.randint(len(weight), [len(weight) // _OTHERS], device=labels.device)
         scored, places = torch.cat([labels, shortlist, others]).unique(return_inverse=True)
         weight, labels = weight.index_select(0, scored), places[: len(labels)]
-    dtype = autocast_dtype(hidden.device) or weight.dtype
+    dtype = autocast_dtype(hidden.device) or wide_type(weight.dtype)
     with without_autocast(hidden.device):
         return _CrossEntropy.apply(
             hidden, weight, labels, smoothing, scale, dtype, torch.is_grad_enabled()
@@ -81,13 +81,14 @@ class _CrossEntropy(torch.autograd.Function):
             grad_hidden = torch.empty_like(hidden)
         if with_gradients and ctx.needs_input_grad[1]:
             grad_weight = _large_zeros(weight)
-        narrow_weight = weight.to(dtype)
-        surprisals = weight.new_empty(len(hidden))
-        uniform_loss = weight.new_zeros(())
+        # One that is held in bfloat16 stays so, and `product` widens it in blocks.
+        narrow_weight = weight if weight.dtype == torch.bfloat16 else weight.to(dtype)
+        surprisals = weight.new_empty(len(hidden), dtype=wide_type(weight.dtype))
+        uniform_loss = surprisals.new_zeros(())
         for rows in row_chunks(len(hidden), vocabulary):
             inputs, gold = narrowed(hidden[rows], dtype), labels[rows].unsqueeze(1)
             # Shape: [rows, vocabulary]
-            scores = product(inputs, narrow_weight)[: len(gold)].to(weight.dtype)
+            scores = product(inputs, narrow_weight)[: len(gold)].to(surprisals.dtype)
             torch.log_softmax(scores, 1, out=scores)
             surprisals[rows] = -scores.gather(1, gold).squeeze(1)
             if smoothing:

@@ -18,8 +18,10 @@ from allennlp_t5heads.checkpoints import (
     read_checkpoint,
     write_archive,
 )
-from allennlp_t5heads.checkpoints.archive import unpacked
+from allennlp_t5heads.checkpoints.archive import unpack_weights, unpacked
 from allennlp_t5heads.checkpoints.bundle import MANIFEST
+from allennlp_t5heads.checkpoints.stored import StoredTensor
+from allennlp_t5heads.checkpoints.weight_files import STILL_PACKED
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from support.checkpoint_edits import copy_checkpoint, random_checkpoint
@@ -36,6 +38,7 @@ def assert_same_weights(module, other):
 def repacked(archive, target, edit):
     """A copy of an archive, after `edit` has changed its unpacked files."""
     with unpacked(archive) as folder, tarfile.open(target, "w:gz") as copy:
+        unpack_weights(folder / "weights.th")
         edit(folder)
         copy.add(folder, arcname=".")
     return target
@@ -51,14 +54,20 @@ def orphan(tiny_checkpoint, tiny_config, run_allennlp, tmp_path_factory):
     return folder / "run", result.stdout + result.stderr
 
 
-def test_an_archive_needs_no_base_and_its_weights_are_read_once(orphan, monkeypatch):
+def test_an_archive_needs_no_base_and_its_weights_are_read_once_where_they_are(orphan, monkeypatch):
     run, _ = orphan
-    reads, load = [], torch.load
-    monkeypatch.setattr(torch, "load", lambda path, **kw: reads.append(path) or load(path, **kw))
+    saved, reads, read = torch.load(run / "best.th"), [], StoredTensor.read
+
+    def counted(entry, *args, **keys):
+        (unpacked_file,) = STILL_PACKED
+        assert unpacked_file.stat().st_size == 0
+        reads.append(None if keys.get("rows") else entry.numel())
+        return read(entry, *args, **keys)
+
+    monkeypatch.setattr(StoredTensor, "read", counted)
     monkeypatch.setattr(location, "locate_on_hub", pytest.fail)
     model = load_archive(run / "model.tar.gz").model
-    assert [Path(path).name for path in reads] == ["weights.th"]
-    saved = load(run / "best.th")
+    assert sum(filter(None, reads)) == sum(weight.numel() for weight in model.parameters())
     assert all(torch.equal(weight, saved[name]) for name, weight in model.state_dict().items())
 
 
@@ -155,6 +164,7 @@ def test_an_archive_keeps_included_files_and_other_weights(tiny_archive, tmp_pat
     with unpacked(archive_run(run)) as folder:
         assert (folder / "notes" / "a.txt").read_text() == "kept"
         assert (folder / "vocabulary" / "tags.txt").read_text() == "noun\n"
+        unpack_weights(folder / "weights.th")
         torch.testing.assert_close(torch.load(folder / "weights.th"), dict(state), rtol=0, atol=0)
 
 

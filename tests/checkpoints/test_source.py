@@ -239,25 +239,29 @@ def test_a_live_model_is_free_of_its_file(tiny_checkpoint, tmp_path, form):
 
 
 PEAK_OF_LOADING = """
-import re, sys
+import gc, re, sys
 from pathlib import Path
 from allennlp_t5heads import T5HeadsPredictor
+from allennlp_t5heads.compat import release_freed_memory
 
 def resident(key):
     return 1024 * int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 
 T5HeadsPredictor.load(sys.argv[1])  # so that the libraries' own pages are counted before
-Path("/proc/self/clear_refs").write_text("5")
-before = resident("VmRSS")
-predictor = T5HeadsPredictor.load(sys.argv[2])
-print(resident("VmHWM") - before)
+for model, precision in zip(sys.argv[2::2], sys.argv[3::2]):
+    release_freed_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    T5HeadsPredictor.load(model, precision)
+    print(resident("VmHWM") - before)
+    gc.collect()
 """
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak")
 @pytest.mark.parametrize("form", ["safetensors", "bfloat16", "bin", "archive"])
 def test_loading_holds_the_weights_once(tiny_checkpoint, tmp_path, form):
-    tensors, rows = stored_tensors(tiny_checkpoint), 300_000
+    tensors, rows = stored_tensors(tiny_checkpoint), 600_000
     for name in ("shared.weight", "lm_head.weight"):
         tensors[name] = torch.rand(rows, 32).to(torch.bfloat16 if form == "bfloat16" else None)
     if form == "safetensors":  # Some files repeat the table for each stack.
@@ -266,8 +270,9 @@ def test_loading_holds_the_weights_once(tiny_checkpoint, tmp_path, form):
     model = copy_checkpoint(tiny_checkpoint, tmp_path / "large", tensors, kind, vocab_size=rows)
     if form == "archive":
         write_archive(read_checkpoint(model), model := tmp_path / "model.tar.gz")
-    result = run_python("-c", PEAK_OF_LOADING, tiny_checkpoint, model)
-    assert int(result.stdout) == pytest.approx(2 * rows * 32 * 4, rel=0.15), result.stderr
+    result = run_python("-c", PEAK_OF_LOADING, tiny_checkpoint, model, "float32", model, "bfloat16")
+    sizes = [int(peak) / (2 * rows * 32) for peak in result.stdout.split()]
+    assert sizes == pytest.approx([4, 2], rel=0.15), result.stderr
 
 
 @pytest.mark.parametrize(

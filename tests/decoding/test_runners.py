@@ -10,10 +10,14 @@ from allennlp.models.archival import load_archive
 from torch.nn.utils import parametrize
 
 from allennlp_t5heads import T5HeadsPredictor
+from allennlp_t5heads.checkpoints.checkpoint import weights_of
+from allennlp_t5heads.compat import kernels
 from allennlp_t5heads.decoding import runners
 from allennlp_t5heads.engine import library
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers import linear
 from allennlp_t5heads.layers.batches import Tokens
+from support.checkpoint_edits import our_logits, padded_batch, random_checkpoint, relative_error
 from support.searches import best_tokens, by_allennlp, with_block
 from support.texts import SENTENCES
 
@@ -40,11 +44,11 @@ def test_the_engine_is_the_default_and_copies_only_the_output_layer_once(predict
     assert copies_of(predictor) == [screen] and screen.bits == 16
 
 
-@pytest.mark.parametrize("kernels", [*library.available(), "torch"])
-def test_forced_kernels_give_the_same_tokens(predictor, kernels, monkeypatch):
+@pytest.mark.parametrize("name", [*library.available(), "torch"])
+def test_forced_kernels_give_the_same_tokens(predictor, name, monkeypatch):
     expected = greedy(predictor)
-    monkeypatch.setenv(library.VARIABLE, kernels)
-    assert predictor.kernels == kernels and greedy(predictor) == expected
+    monkeypatch.setenv(library.VARIABLE, name)
+    assert predictor.kernels == name and greedy(predictor) == expected
 
 
 def test_kernels_that_cannot_run_are_refused(predictor, monkeypatch):
@@ -67,10 +71,47 @@ def test_a_model_that_only_predicts_holds_its_blocks_once(tiny_checkpoint, preci
         )
 
     before = size()
-    runners.narrow(module.eval(), precision)
+    module.eval().adopt_weights(weights_of(module), precision)
     assert share < size() / before < share + 0.02
     assert runners.runner_for(module, precision, 9).kernels != "torch"
-    assert len(runners._copies[module].kept) == 1  # the output layer's screen
+    assert len(runners._copies[module].kept) == (precision == "int8")  # the output layer's screen
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_the_modules_hold_weights_and_cache_in_bfloat16(
+    predictor, tiny_checkpoint, has_instructions, monkeypatch
+):
+    monkeypatch.setattr(kernels, "has_native_bfloat16", lambda device: has_instructions)
+    monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 500)
+    monkeypatch.setenv(library.VARIABLE, "torch")
+    narrow = T5HeadsPredictor.load(tiny_checkpoint, "bfloat16")
+    for name, weight in narrow.model.t5.named_parameters():
+        is_small = weight.dim() == 1 or "relative" in name
+        assert weight.dtype == (torch.float32 if is_small else torch.bfloat16), name
+    block, seen = narrow.model.t5.decoder.blocks[1], set()
+
+    def note(_, inputs):
+        seen.add(("residual", inputs[0].dtype))
+        for site in inputs[4:]:
+            seen.update(("cache", each.dtype) for each in site.cache._tensors.values())
+
+    block.register_forward_pre_hook(note)
+    block.self_attention.query.register_forward_hook(lambda *a: seen.add(("product", a[2].dtype)))
+    expected = predictor.score(TEXTS, TEXTS)
+    assert narrow.score(TEXTS, TEXTS) == pytest.approx(expected, rel=0.02)
+    product = torch.bfloat16 if has_instructions else torch.float32
+    assert seen == {("residual", torch.float32), ("cache", torch.bfloat16), ("product", product)}
+
+
+@pytest.mark.parametrize("attention", ["shaw", "gaussian", "rposnet"])
+def test_other_attentions_predict_in_bfloat16(tiny_checkpoint, attention):
+    torch.manual_seed(0)
+    keys = dict.fromkeys(["encoder_attention", "decoder_attention"], {"type": attention})
+    checkpoint = random_checkpoint(tiny_checkpoint, **keys)
+    wide, narrow = (checkpoint.build(precision=each) for each in ("float32", "bfloat16"))
+    assert narrow.decoder.blocks[0].self_attention.value.weight.dtype == torch.bfloat16
+    batch = padded_batch(checkpoint.geometry, (9, 4), (3, 7))
+    assert 0 < relative_error(our_logits(narrow, batch), our_logits(wide, batch)) < 0.03
 
 
 def test_only_a_model_that_will_not_train_is_narrowed(tiny_archive):

@@ -12,6 +12,7 @@ import numpy
 import pytest
 import torch
 
+from allennlp_t5heads.checkpoints.checkpoint import weights_of
 from allennlp_t5heads.decoding import runners
 from allennlp_t5heads.engine import library, native
 from allennlp_t5heads.engine.rows import Row
@@ -152,7 +153,7 @@ def test_offers_are_the_modules(seed, precision):
     size = module.geometry.vocab_size
     cases = cases_for(seed, size)
     reference = copy.deepcopy(module)
-    runners.narrow(reference, precision)
+    reference.adopt_weights(weights_of(reference), precision)
     # Half of the models keep their float32 weights, as one does that is being validated.
     found = offers_for(reference if seed % 2 else module, precision, cases, 300)
     for case, offers in zip(cases, found):
@@ -182,7 +183,7 @@ def test_no_bit_depends_on_the_batch_the_calls_or_the_threads(seed, precision, m
 
     module = random_module(seed)
     cases = cases_for(seed, module.geometry.vocab_size)
-    runners.narrow(module, precision)
+    module.adopt_weights(weights_of(module), precision)
     torch.set_num_threads(1 if OTHER == "neon" else 3)
     together = offers_for(module, precision, cases, 300)
     torch.set_num_threads(1)

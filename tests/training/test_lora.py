@@ -13,8 +13,11 @@ from allennlp.nn.checkpoint import CheckpointWrapper
 from allennlp_t5heads import T5HeadsModel, T5HeadsPredictor
 from allennlp_t5heads.checkpoints import open_model, open_source, read_checkpoint
 from allennlp_t5heads.checkpoints.weight_names import their_name
+from allennlp_t5heads.compat import kernels
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers import linear
+from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.training.adapters import Lora
 from support.checkpoint_edits import (
     assert_same_logits,
@@ -37,6 +40,13 @@ OVERRIDES = {
     "trainer.optimizer.lr": 0.02,
     "trainer.num_epochs": 2,
 }
+NARROW = {**OVERRIDES, "model.precision": "bfloat16"}
+BOTH_RUNS = pytest.mark.parametrize("which", ["run", "narrow_run"])
+
+
+@pytest.fixture(scope="module")
+def narrow_run(tiny_checkpoint, pairs_file, tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("narrow") / "run", tiny_checkpoint, pairs_file, NARROW)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +61,11 @@ def on_reference(base, adapter):
 
 
 @needs_peft
-def test_checkpoints_hold_only_the_adapter_and_the_archive_has_it_merged(run, tiny_checkpoint):
+@BOTH_RUNS
+def test_checkpoints_hold_only_the_adapter_and_the_archive_has_it_merged(
+    request, which, tiny_checkpoint
+):
+    run = request.getfixturevalue(which)
     best = load_tensors(run / "best.th")
     assert all(".lora_" in name for name in {*best, *load_tensors(run / "model_state_e1_b0.th")})
     assert len(best) == 2 * (2 * 3 + 2 * 5)
@@ -72,6 +86,15 @@ def test_the_archive_scores_as_validation_did(run, pairs_file, run_allennlp, tmp
     for key in ("perplexity", "chrf"):
         expected = metrics_of(run)[f"best_validation_{key}"]
         assert json.loads(scores.read_text())[key] == pytest.approx(expected, rel=1e-4)
+
+
+@needs_peft
+def test_a_run_on_a_bfloat16_base_predicts_as_validation_did(narrow_run, pairs_file, run_allennlp):
+    scores, archive = narrow_run.parent / "scores.json", narrow_run / "model.tar.gz"
+    run_allennlp("evaluate", archive, pairs_file, "--output-file", scores)
+    expected = metrics_of(narrow_run)["best_validation_perplexity"]
+    assert json.loads(scores.read_text())["perplexity"] == pytest.approx(expected, rel=0.01)
+    assert T5HeadsPredictor.load(narrow_run).model.t5.held_precision == "bfloat16"
 
 
 @needs_peft
@@ -116,11 +139,44 @@ def test_gradients_are_those_of_peft(tiny_checkpoint, wrapper):
 
 
 @needs_peft
-def test_a_recovered_run_ends_with_the_same_adapter(run, tiny_checkpoint, pairs_file, tmp_path):
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_a_bfloat16_base_gives_the_gradients_of_its_rounded_weights(
+    tiny_checkpoint, tmp_path, has_instructions, monkeypatch
+):
+    monkeypatch.setattr(kernels, "has_native_bfloat16", lambda device: has_instructions)
+    monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 500)
+    tensors = {name: each.bfloat16() for name, each in stored_tensors(tiny_checkpoint).items()}
+    base, gradients, saved = copy_checkpoint(tiny_checkpoint, tmp_path / "base", tensors), [], []
+    for precision in ("float32", "bfloat16"):
+        keys = {"module": {"dropout": 0}, "precision": precision, "lora": Lora(3)}
+        model = T5HeadsModel(Vocabulary(), base, **keys).train()
+        adapters = [weight for weight in model.parameters() if weight.requires_grad]
+        torch.manual_seed(0)
+        for weight in adapters:
+            weight.data.normal_(std=0.1)
+        batch = padded_batch(model.t5.geometry, (9, 4), (3, 7))
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            loss = model.losses(Tokens(*batch[:2]), Tokens(*batch[2:])).total
+        loss.backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in adapters]))
+    frozen = {weight.shape for weight in model.parameters() if weight.dtype == torch.bfloat16}
+    assert {model.t5.lm_head.weight.shape, (24, 32), (32, 24)} <= frozen
+    assert not [each for each in saved if each.shape in frozen and each.dtype == torch.float32]
+    assert gradients[1].dtype == loss.dtype == torch.float32
+    assert relative_error(gradients[1], gradients[0]) < (0.1 if has_instructions else 0.01)
+
+
+@needs_peft
+@BOTH_RUNS
+def test_a_recovered_run_ends_with_the_same_adapter(
+    request, which, tiny_checkpoint, pairs_file, tmp_path
+):
+    run = request.getfixturevalue(which)
     copy = shutil.copytree(run, tmp_path / "run")
     for file in [*copy.glob("*_e2_b0.th"), copy / "model.tar.gz"]:
         file.unlink()
-    trained(copy, tiny_checkpoint, pairs_file, OVERRIDES, "--recover")
+    trained(copy, tiny_checkpoint, pairs_file, OVERRIDES if which == "run" else NARROW, "--recover")
     assert_same_weights(copy / "model_state_e2_b0.th", run / "model_state_e2_b0.th")
 
 
