@@ -95,7 +95,7 @@ class Inflated:
 
     def _pieces_up_to(self, end: int) -> Iterator[bytes]:
         while self._position < end:
-            most = min(end - self._position, _CHUNK, -self._position % _MARK_SPACING or _CHUNK)
+            most = min(end - self._position, _CHUNK, _MARK_SPACING - self._position % _MARK_SPACING)
             packed = self._file.read_at(self._in_file, min(most, _CHUNK // 4) + 64)
             if self._inflater.eof:  # Zeros may follow, or another stream.
                 if not packed:
