@@ -9,18 +9,22 @@ import json
 import logging
 import os
 import sys
-import time
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from harness import (
     FLAN,
     Contender,
+    clock,
+    cuda_device,
     describe_machine,
+    device,
     in_own_process,
     lines,
     markdown_table,
     news_sample,
+    on_gpu,
+    parse_arguments,
     peak_megabytes,
     random_mt5,
 )
@@ -64,9 +68,9 @@ class System:
         raise NotImplementedError
 
     def timed(self, count: Optional[int]) -> Tuple[float, List[str]]:
-        start = time.perf_counter()
+        start = clock()
         outputs = self.generate(self.workload.sources[:count])
-        return time.perf_counter() - start, outputs
+        return clock() - start, outputs
 
     def memory(self) -> Tuple[float, float]:
         return peak_megabytes(), peak_megabytes() - self.after_imports
@@ -81,7 +85,11 @@ class Ours(System):
 
     def load(self, precision: str, work: Path) -> None:
         self.predictor = self.predictor_class.load(
-            self.workload.model, precision, source_max_tokens=MAX_SOURCE_TOKENS, split="none"
+            self.workload.model,
+            precision,
+            cuda_device=cuda_device(),
+            source_max_tokens=MAX_SOURCE_TOKENS,
+            split="none",
         )
         self.calls = Calls(self.predictor)
 
@@ -121,11 +129,12 @@ class Peer(System):
 class Transformers(Peer):
     def load(self, precision: str, work: Path) -> None:
         super().load(precision, work)
-        self.model = self.model_class.from_pretrained(self.workload.model)
+        self.model = self.model_class.from_pretrained(self.workload.model, dtype=precision)
+        self.model.to(device())
 
     def run_batch(self, sources: List[List[int]]) -> List[List[int]]:
         return self.model.generate(
-            **self.tokenizer.pad({"input_ids": sources}, return_tensors="pt"),
+            **self.tokenizer.pad({"input_ids": sources}, return_tensors="pt").to(device()),
             num_beams=self.workload.beam_size,
             max_new_tokens=self.workload.max_steps,
             min_new_tokens=self.workload.min_steps or None,
@@ -143,8 +152,9 @@ class CTranslate2(Peer):
         super().load(precision, work)
         folder = _converted_folder(self.workload.model, work)
         threads = int(os.environ["OMP_NUM_THREADS"])
+        place = {"device": "cuda", "device_index": cuda_device()} if on_gpu() else {}
         self.model = self.translator_class(
-            str(folder), compute_type=precision, intra_threads=threads
+            str(folder), compute_type=precision, intra_threads=threads, **place
         )
 
     def run_batch(self, sources: List[List[int]]) -> List[List[int]]:
@@ -193,11 +203,17 @@ def measure(
 ) -> List[Dict[str, Any]]:
     workload = build_workload(name, args.data, args.work)
     converted = _converted_folder(workload.model, args.work)
-    if not converted.exists():
+    if "CTranslate2" in args.peers and not converted.exists():
         in_own_process(_convert, workload.model, converted)
-    entries = [("transformers", Transformers, "float32")] * (name in args.transformers)
-    for precision in ("float32", "int8"):
-        entries += [("CTranslate2", CTranslate2, precision), ("t5heads", Ours, precision)]
+    entries = []
+    for precision in args.precisions:
+        # On a CPU, neither peer has a bfloat16 that is of use.
+        has_peers = on_gpu() or precision != "bfloat16"
+        if "transformers" in args.peers and name in args.transformers and precision != "int8":
+            entries += [("transformers", Transformers, precision)] * has_peers
+        if "CTranslate2" in args.peers:
+            entries += [("CTranslate2", CTranslate2, precision)] * has_peers
+        entries.append(("t5heads", Ours, precision))
     contenders = {
         (label, precision): Contender(system, workload, precision, args.work)
         for label, system, precision in entries
@@ -216,17 +232,20 @@ def measure(
     rows = []
     for (label, precision), contender in contenders.items():
         peak, added = contender.call("memory")
-        least = contender.call("least_seconds", *rates) if label == "t5heads" else None
+        least = (
+            contender.call("least_seconds", *rates) if label == "t5heads" and not on_gpu() else None
+        )
         contender.close()
         best, outputs = min(times[label, precision]), texts[label, precision]
-        # int8 is compared with the same system's float32, and float32 with the first system's.
-        standard = texts[label if precision == "int8" else entries[0][0], "float32"]
+        # float32 is compared with the first system's, and the others with the same system's.
+        standard = texts.get((entries[0][0] if precision == "float32" else label, "float32"), [])
+        rival = times.get(("CTranslate2", precision))
         rows.append(
             {
                 "Workload": name,
                 "System": f"{label} {precision}",
                 "Seconds": f"{best:.2f}",
-                "× CTranslate2": f"{min(times['CTranslate2', precision]) / best:.2f}",
+                "× CTranslate2": f"{min(rival) / best:.2f}" if rival else "",
                 "Of the limit": f"{least / best:.0%}" if least else "",
                 "Peak MB": f"{peak:.0f}",
                 "Above imports": f"{added:.0f}",
@@ -249,6 +268,7 @@ def _chrf(outputs: List[str], references: Optional[List[List[str]]]) -> str:
 
 def main() -> None:
     names = ["greedy", "beam", "single", "long", "mt5", "base", "single-t5", "avx2"]
+    peers, precisions = ["transformers", "CTranslate2"], ["float32", "bfloat16", "int8"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds wmt/ and scitldr/")
     parser.add_argument("--work", type=Path, default=Path("runs/bench"), help="for model files")
@@ -261,12 +281,13 @@ def main() -> None:
         help="the workloads that it runs too",
     )
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--threads", type=int, default=2)
-    args = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = str(args.threads)
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--precisions", nargs="+", choices=precisions)
+    args = parse_arguments(parser)
+    args.precisions = args.precisions or precisions[: 2 if on_gpu() else 3]  # int8 is the engine's
     args.work.mkdir(parents=True, exist_ok=True)
     rates = in_own_process(machine_rates)
-    print(describe_machine("torch", "transformers", "ctranslate2"), f"; {args.threads} threads")
+    print(describe_machine("torch", *map(str.lower, args.peers)), f"; {args.threads} threads")
     print(f"Limits: {2 * rates[0] / 1e9:.0f} GFLOP/s, and {rates[1] / 1e9:.0f} GB/s\n")
     print(markdown_table([row for name in args.only for row in measure(name, args, rates)]))
 

@@ -46,7 +46,7 @@ class Calls:
         Engine.encode, Engine.step = counted_encode, counted_step
 
     def least_seconds(self, products: float, bandwidth: float) -> float:
-        module, is_int8 = self._predictor.model.t5, self._predictor.model.precision == "int8"
+        module, precision = self._predictor.model.t5, self._predictor.model.precision
         once, each_step = 0, 0
         for name, layer in module.named_modules():
             if ".blocks." in name and hasattr(layer, "in_features"):
@@ -57,7 +57,11 @@ class Calls:
                 once, each_step = once + size * reads_source, each_step + size * (not reads_source)
         words, in_bytes = _INTEGER_GAINS[self._predictor.kernels]
         # For the blocks and for the output layer: bytes a weight, and the gain on float32.
-        blocks, output = ((1, in_bytes), (1, in_bytes)) if is_int8 else ((4, 1), (2, words))
+        blocks, output = {
+            "float32": ((4, 1), (2, words)),
+            "bfloat16": ((2, 1), (2, 1)),
+            "int8": ((1, in_bytes), (1, in_bytes)),
+        }[precision]
 
         def least(rows: int, weights: int, form: Tuple[int, int]) -> float:
             return weights * max(form[0] / bandwidth, rows / products / form[1])

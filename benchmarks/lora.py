@@ -5,12 +5,11 @@ batches of Multi30k. Each runs in its own process, and its first step is a warm-
 """
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any, Dict, Tuple
 
-from harness import describe_machine, markdown_table
-from train import Entry, Ours, Transformers, multi30k_batches, race
+from harness import describe_machine, device, has_bfloat16, markdown_table, parse_arguments
+from train import Batch, Entry, Ours, Transformers, multi30k_batches, race
 
 LORA = {"rank": 8, "alpha": 16, "targets": ["query", "value"]}
 
@@ -21,11 +20,19 @@ class Peft(Transformers):
         from peft import LoraConfig, get_peft_model
 
         super().__init__(name, limits, keys)
+        self.is_narrow = keys.get("precision") == "bfloat16"
+        self.model = self.model.bfloat16() if self.is_narrow else self.model
         numbers = {"r": LORA["rank"], "lora_alpha": LORA["alpha"]}
         config = LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=["q", "v"], **numbers)
         self.model = get_peft_model(self.model, config)
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
+
+    def loss(self, batch: Batch) -> Any:
+        import torch
+
+        with torch.autocast(torch.device(device()).type, torch.bfloat16, enabled=self.is_narrow):
+            return super().loss(batch)
 
 
 def main() -> None:
@@ -33,17 +40,14 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds multi30k/")
     parser.add_argument("--model", default="google/flan-t5-base")
     parser.add_argument("--steps", type=int, default=6, help="how many are timed")
-    parser.add_argument("--threads", type=int, default=2)
-    args = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = str(args.threads)
+    args = parse_arguments(parser)
 
-    entries = [
-        Entry("transformers with peft", Peft, args.model),
-        Entry("t5heads", Ours, args.model, {"lora": LORA}),
-    ]
-    if "bf16" in Path("/proc/cpuinfo").read_text():
-        keys = {"lora": LORA, "precision": "bfloat16"}
-        entries.append(Entry("t5heads, bfloat16", Ours, args.model, keys))
+    narrow = {"precision": "bfloat16"}
+    entries = [Entry("transformers with peft, float32", Peft, args.model)]
+    if has_bfloat16():  # Without the instructions, torch's bfloat16 products are far slower.
+        entries.append(Entry("transformers with peft, bfloat16", Peft, args.model, narrow))
+    entries.append(Entry("t5heads, float32", Ours, args.model, {"lora": LORA}))
+    entries.append(Entry("t5heads, bfloat16", Ours, args.model, {"lora": LORA, **narrow}))
     batches = multi30k_batches(args.data, 1 + args.steps, grouped=False)
     # One at a time, as together they would not fit in a small machine's memory.
     results = [race([entry], batches)[0] for entry in entries]

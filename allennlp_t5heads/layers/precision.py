@@ -3,7 +3,7 @@
 import logging
 from contextlib import nullcontext
 from functools import lru_cache
-from typing import Any, ContextManager
+from typing import Any, ContextManager, Tuple
 
 import torch
 
@@ -41,15 +41,27 @@ def widened(values: torch.Tensor) -> torch.Tensor:
     return values.to(wide_type(values.dtype))
 
 
+def _halved(saved: torch.Tensor) -> Tuple[torch.Tensor, torch.dtype]:
+    is_activation = saved.dtype == torch.float32 and saved.dim() > 1 and saved.size(-1) > 1
+    return saved.detach().bfloat16() if is_activation else saved.detach(), saved.dtype
+
+
+def _restored(kept: Tuple[torch.Tensor, torch.dtype]) -> torch.Tensor:
+    return kept[0].to(kept[1])
+
+
 def multiplying_in(
     precision: str, device: torch.device, held: str = "float32"
 ) -> ContextManager[Any]:
     """The context for a pass over whole texts. int8 is for the search alone.
 
-    Where bfloat16 would be slow, weights that are `held` in it are widened for each product.
+    Where bfloat16 would be slow, weights that are `held` in it are widened for each product, and
+    only what the backward pass needs is rounded, so that it takes the room that autocast's would.
     """
-    if precision != "bfloat16" or (held == precision and not kernels.has_native_bfloat16(device)):
+    if precision != "bfloat16":
         return nullcontext()
+    if held == precision and not kernels.has_native_bfloat16(device):
+        return torch.autograd.graph.saved_tensors_hooks(_halved, _restored)
     warn_once_if_slow(precision, device)
     try:
         # No cache: a weight first cast without gradients would go on without them.
