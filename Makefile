@@ -87,3 +87,4 @@ bench: setup
 	.venv/bin/python benchmarks/serve.py --data "$(DATA)"
 	.venv/bin/python benchmarks/train.py --data "$(DATA)"
 	.venv/bin/python benchmarks/lora.py --data "$(DATA)"
+	.venv/bin/python benchmarks/billion.py --data "$(DATA)"
