@@ -28,6 +28,7 @@ from allennlp_t5heads.layers.precision import check_precision
 from allennlp_t5heads.metrics import Example, RunningMean, Scorer, perplexity_of
 from allennlp_t5heads.training.adapters import Lora, save_only_what_trains
 from allennlp_t5heads.training.disagreement import Disagreement
+from allennlp_t5heads.training.lockstep import wait_for_all_searches
 from allennlp_t5heads.training.objective import Losses, Objective, explain_bad_loss
 from allennlp_t5heads.training.scheduled_sampling import ScheduledSampling
 
@@ -160,6 +161,7 @@ class T5HeadsModel(Model):
         if self.training:
             return {"loss": losses.total}
         found = self._predict(prompts) if real and self.scorer.needs_predictions else []
+        wait_for_all_searches(self.t5)
         output = self._as_batch(found) if found else {}
         if real:
             self.scorer.add(self._examples(prompts, target, losses, found))

@@ -135,11 +135,6 @@ def test_testing_after_training_reports_the_text_metrics(train, pairs_file, tmp_
     assert metrics_of(tmp_path)["test_chrf"] == metrics_of(tmp_path)["validation_chrf"]
 
 
-def test_sharding_across_cpus_is_refused_at_the_start(train):
-    block = {"cuda_devices": [-1, -1], "ddp_accelerator": {"type": "fairscale_fsdp"}}
-    assert "Remove ddp_accelerator" in train({"distributed": block}).stderr
-
-
 def test_testing_after_distributed_training_is_refused_at_the_start(train, tmp_path):
     result = train({"distributed": {"cuda_devices": [-1, -1]}, "evaluate_on_test": True})
     assert result.returncode == 1 and "allennlp evaluate" in result.stderr

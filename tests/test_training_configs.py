@@ -15,8 +15,8 @@ from allennlp_t5heads.t5_module import TransformerModule
 from support.runs import CONFIGS, metrics_of, trained
 from support.texts import PAIRS
 
-# The distributed config has its own tests, in training/test_distributed.py.
-NAMES = sorted({file.stem for file in CONFIGS.glob("*.jsonnet")} - {"distributed"})
+# Those for several processes are tested in training/test_distributed.py and test_sharding.py.
+NAMES = sorted({file.stem for file in CONFIGS.glob("*.jsonnet")} - {"distributed", "mt5_xl"})
 FAMILIES = {"mt5_small": "mt5", "byt5_small": "byt5", "finetune": "umt5", "text_to_json": "mt5"}
 VARIABLES = {"MODEL": "m", "TOKENIZER": "t", "DATA": "d", "HEADS": "4", "KEY_SIZE": "128"}
 SHRUNK = {
@@ -98,7 +98,7 @@ def test_a_lazy_loader_trains_with_a_shipped_config(tmp_path, tiny_checkpoint, p
     assert not torch.equal(first["t5.lm_head.weight"], last["t5.lm_head.weight"])
 
 
-@pytest.mark.parametrize("name", [*NAMES, "distributed"])
+@pytest.mark.parametrize("name", [*NAMES, "distributed", "mt5_xl"])
 def test_evaluating_an_archive_would_see_every_row_in_order(name):
     config = shipped(name)
     assert config["validation_data_loader"].keys() == {"batch_size", "shuffle"}

@@ -28,16 +28,19 @@ class Linear(nn.Linear):
                 nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        dtype = kernels.autocast_dtype(weight.device) or wide_type(weight.dtype)
-        is_widened = weight.dtype == torch.bfloat16 != dtype
-        is_usual = kernels.on_cpu(weight) and weight.dtype in (torch.float32, torch.bfloat16)
-        if is_widened and input.dim() != 2:
-            rows = _Product.apply(input.reshape(-1, input.size(-1)), weight, bias, dtype)
-            return rows.view(*input.shape[:-1], len(weight))
-        if is_widened or (is_usual and input.dim() == 2):
-            return _Product.apply(input, weight, bias, dtype)
-        return F.linear(input, weight, bias)
+        return linear(input, self.weight, self.bias)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
+    dtype = kernels.autocast_dtype(weight.device) or wide_type(weight.dtype)
+    is_widened = weight.dtype == torch.bfloat16 != dtype
+    is_usual = kernels.on_cpu(weight) and weight.dtype in (torch.float32, torch.bfloat16)
+    if is_widened and input.dim() != 2:
+        rows = _Product.apply(input.reshape(-1, input.size(-1)), weight, bias, dtype)
+        return rows.view(*input.shape[:-1], len(weight))
+    if is_widened or (is_usual and input.dim() == 2):
+        return _Product.apply(input, weight, bias, dtype)
+    return F.linear(input, weight, bias)
 
 
 def product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:

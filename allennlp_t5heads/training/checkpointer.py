@@ -11,12 +11,14 @@ import torch
 from allennlp.training import Checkpointer
 from allennlp.training.trainer import TrainerCheckpoint
 
-from allennlp_t5heads.checkpoints.weight_files import first_not_finite
+from allennlp_t5heads.checkpoints.weight_files import first_not_finite, read_weight_file
 from allennlp_t5heads.compat.serialization import load_tensors, save_tensors
+from allennlp_t5heads.compat.sharding import local_part
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import new_file
 from allennlp_t5heads.training import run_folder
 from allennlp_t5heads.training.run_folder import TRAINING_STATE, WEIGHTS, Point, RunFolder
+from allennlp_t5heads.training.sharding import lend_weights, write_whole_weights
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +54,12 @@ class AtomicCheckpointer(Checkpointer):
 
     @property
     def _run(self) -> RunFolder:
-        return RunFolder(
-            self._serialization_dir, f"_w{self._rank}" if self.state_is_sharded else ""
-        )
+        return RunFolder(self._serialization_dir)
+
+    @property
+    def _training_state(self) -> str:
+        share = run_folder.TRAINING_SHARE.format(rank=self._rank)
+        return share if self.state_is_sharded else TRAINING_STATE
 
     def maybe_save_checkpoint(
         self, trainer: Any, num_epochs_completed: int, num_batches_in_epoch_completed: int
@@ -77,18 +82,25 @@ class AtomicCheckpointer(Checkpointer):
         checkpoint = trainer.get_checkpoint_state()  # None where another process saves the model
         if checkpoint is not None:
             _refuse_weights_that_are_not_finite(trainer.model)
-            files[TRAINING_STATE] = _without_numpy(checkpoint.trainer_state)
+            files[self._training_state] = _plain(checkpoint.trainer_state)
+        if trainer._primary:
             files[WEIGHTS] = checkpoint.model_state  # last: its arrival completes the checkpoint
         for kind, state in files.items():
             with new_file(self._run.path(point, kind), force=True) as temporary:
-                save_tensors(state, temporary)
+                if kind == WEIGHTS and self.state_is_sharded:
+                    write_whole_weights(trainer.model, temporary)
+                else:
+                    save_tensors(state, temporary)
+        if self.state_is_sharded and not trainer._primary:
+            lend_weights(trainer.model)
         self._note_latest(point)
         self._prune(point, list(files))
 
     def find_latest_checkpoint(self) -> Optional[Tuple[str, str]]:
         """The one last saved or loaded. Newer files may be left from before a recovery."""
-        point = self._last_save_num_epochs_completed, self._last_save_num_batches_in_epoch_completed
-        paths = self._model_state_path(*point), self._training_state_path(*point)
+        epochs = self._last_save_num_epochs_completed
+        point = Point(epochs, self._last_save_num_batches_in_epoch_completed)
+        paths = str(self._run.path(point)), str(self._run.path(point, self._training_state))
         return paths if any(point) else None
 
     def load_checkpoint(self) -> Optional[TrainerCheckpoint]:
@@ -101,8 +113,8 @@ class AtomicCheckpointer(Checkpointer):
         if run.path(point, self._random_state).exists():
             self._restore_generators(load_tensors(run.path(point, self._random_state)))
         self._note_latest(point)
-        files = run.path(point), run.path(point, TRAINING_STATE)
-        return TrainerCheckpoint(*map(load_tensors, files))
+        weights = (read_weight_file if self.state_is_sharded else load_tensors)(run.path(point))
+        return TrainerCheckpoint(weights, load_tensors(run.path(point, self._training_state)))
 
     def _note_latest(self, point: Point) -> None:
         self._last_save_time = time.time()
@@ -153,10 +165,10 @@ def _refuse_weights_that_are_not_finite(model: torch.nn.Module) -> None:
         )
 
 
-def _without_numpy(state: Any) -> Any:
-    """Schedulers and metrics leave numpy scalars, which loading without code would refuse."""
+def _plain(state: Any) -> Any:
+    """Loading without code would refuse sharded tensors, and the schedulers' numpy scalars."""
     if isinstance(state, dict):
-        return {key: _without_numpy(value) for key, value in state.items()}
+        return {key: _plain(value) for key, value in state.items()}
     if type(state) in (list, tuple):
-        return type(state)(map(_without_numpy, state))
-    return state.item() if isinstance(state, numpy.generic) else state
+        return type(state)(map(_plain, state))
+    return state.item() if isinstance(state, numpy.generic) else local_part(state)

@@ -21,6 +21,7 @@ from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, new_file
 from allennlp_t5heads.training.run_folder import LOCK, RunFolder
+from allennlp_t5heads.training.sharding import check_sharding
 from allennlp_t5heads.training.stopping import signals_passed_on
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ def train_run(
         raise InputError("--recover keeps a run and --force deletes it. Give only one of them.")
     if recover and not (run.folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json, so there is nothing to recover.")
+    check_sharding(config.params)
     with run.locked():
         _inherit_max_steps(config.params, run.read_json("config.json") if recover else None)
         if not recover:

@@ -8,12 +8,14 @@ from allennlp.common.util import is_distributed
 from torch import Tensor, nn
 
 from allennlp_t5heads.compat.kernels import autocast_dtype
+from allennlp_t5heads.compat.sharding import local_part
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.layers.precision import multiplying_in
 from allennlp_t5heads.modules.block import add_penalties
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.training.disagreement import Disagreement
+from allennlp_t5heads.training.lockstep import split_output_of
 from allennlp_t5heads.training.loss import cross_entropy
 from allennlp_t5heads.training.scheduled_sampling import ScheduledSampling
 
@@ -58,7 +60,7 @@ class Objective(nn.Module):
         if self.training and self.disagreement is not None:
             probe = self.disagreement.probe(module, source_tokens, target_tokens)
         inputs = module.shift_right(target.ids)
-        with multiplying_in(self.precision, module.device):
+        with multiplying_in(self.precision, module.device, module.held_precision):
             encoded = module.encode(*source, probe)
             if self.training and self.scheduled_sampling is not None:
                 keep = self.scheduled_sampling.gold_probability(optimizer_steps)
@@ -67,14 +69,15 @@ class Objective(nn.Module):
                         first_pass = module.decode(inputs, target.mask, encoded)
                     mixer = self.scheduled_sampling.mixer(module, first_pass, keep)
             decoded = module.decode(inputs, target.mask, encoded, probe, alter_inputs=mixer)
-            entropy, surprisals = cross_entropy(
-                module.scale_output(decoded.hidden),
-                module.lm_head,
-                decoded.layout.pack(target.ids),
-                self.label_smoothing,
-                scale=counts / target_tokens,
-                shortlist=self.shortlist if self.training else None,
-            )
+            hidden, labels = module.scale_output(decoded.hidden), decoded.layout.pack(target.ids)
+            settings = self.label_smoothing, counts / target_tokens
+            if split_output := split_output_of(module):
+                entropy, surprisals = split_output.cross_entropy(hidden, labels, *settings)
+            else:
+                shortlist = self.shortlist if self.training else None
+                entropy, surprisals = cross_entropy(
+                    hidden, module.lm_head, labels, *settings, shortlist
+                )
         total, penalty = entropy, add_penalties(encoded.penalty, decoded.penalty)
         if penalty is not None and self.disagreement is not None:
             total = entropy - self.disagreement.weight * counts * penalty
@@ -93,7 +96,8 @@ class Objective(nn.Module):
 
 def explain_bad_loss(module: EncoderDecoder, loss: float) -> InputError:
     """The error for a loss that is not finite, with its likeliest cause."""
-    broken = [name for name, weight in module.named_parameters() if not weight.isfinite().all()]
+    weights = module.named_parameters()  # Other processes are not here to lend their shares.
+    broken = [name for name, weight in weights if not local_part(weight).isfinite().all()]
     if autocast_dtype(module.device) == torch.float16:
         cause = (
             "trainer.use_amp computes in float16, in which T5's activations overflow. Remove it, "

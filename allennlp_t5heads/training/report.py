@@ -91,10 +91,10 @@ class Report(TrainerCallback):
         self._row_began = time.monotonic()
         is_fresh = epochs_done == batches_done == 0
         if self._validates_first and is_fresh and trainer._validation_data_loader is not None:
-            scores = _validate(trainer)
+            scores, examples = _validate(trainer), self._examples(trainer)
             if is_primary:
                 dump_metrics(str(self._run.metrics_file(0)), scores)
-                self._predictions_before = [row["prediction"] for row in self._examples(trainer)]
+                self._predictions_before = [row["prediction"] for row in examples]
                 self._show_row("0", None, get_train_and_validation_metrics(scores)[1])
                 self._bar.reset()  # Or its estimate of the time left would count this.
 
@@ -139,9 +139,9 @@ class Report(TrainerCallback):
 
     def on_end(self, trainer: GradientDescentTrainer, metrics: Any = None, **kwargs: Any) -> None:
         self._bar.close()
-        if metrics is None or not trainer._primary:
+        if metrics is None:
             return
-        if self._draws and any(self._losses):
+        if self._draws and any(self._losses) and trainer._primary:
             draw_curves(self._run, self._losses)
         # The trainer has put the best epoch's weights back by now.
         for index, example in enumerate(self._examples(trainer)):
@@ -159,11 +159,11 @@ class Report(TrainerCallback):
         return self._losses[epoch]
 
     def _examples(self, trainer: GradientDescentTrainer) -> List[Dict[str, Any]]:
-        # A sharded model cannot run in one process alone.
-        is_sharded = trainer._distributed and trainer._ddp_wrapped_model.is_sharded
-        if self._example_batch is None or is_sharded:
+        """All processes search, as a sharded model needs them. The first shows its examples."""
+        if self._example_batch is None:
             return []
-        return _examples_in(trainer.model.eval(), self._example_batch)
+        examples = _examples_in(trainer.model.eval(), self._example_batch)
+        return examples if trainer._primary else []
 
     def _show_row(self, epoch: str, loss: Optional[float], scores: Dict[str, float]) -> None:
         seconds, self._row_began = time.monotonic() - self._row_began, time.monotonic()

@@ -22,6 +22,7 @@ from allennlp_t5heads.files import PathLike
 WEIGHTS = "model_state"
 TRAINING_STATE = "training_state"
 RANDOM_STATE = "random_state_w{rank}"
+TRAINING_SHARE = "training_state_w{rank}"  # in sharded training, in place of the second
 LOCK = ".run.lock"
 
 
@@ -33,13 +34,10 @@ class Point(NamedTuple):
 
 
 class RunFolder:
-    """In sharded training, each process's files have a `suffix` such as "_w0"."""
-
-    def __init__(self, folder: PathLike, suffix: str = "") -> None:
+    def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder)
-        self.suffix = suffix
         # Without this record, checkpoints on both sides of a deleted one would look consecutive.
-        self._deleted = self.folder / f"deleted_checkpoints{suffix}.txt"
+        self._deleted = self.folder / "deleted_checkpoints.txt"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -63,7 +61,7 @@ class RunFolder:
                     os.remove(self.folder / LOCK)
 
     def path(self, point: Point, kind: str = WEIGHTS) -> Path:
-        return self.folder / f"{kind}_e{point.epochs}_b{point.batches}{self.suffix}.th"
+        return self.folder / f"{kind}_e{point.epochs}_b{point.batches}.th"
 
     def points(self, kind: str = WEIGHTS) -> List[Point]:
         """The points that have a file of this kind, oldest first."""
@@ -135,10 +133,12 @@ class RunFolder:
             raise InputError(f"{file} is damaged ({error}). Delete it to skip it.") from None
 
     def _is_whole(self, point: Point, rank: int) -> bool:
-        kinds = [WEIGHTS, TRAINING_STATE]
+        def own(kind: str) -> List[str]:
+            is_used = any(self.folder.glob(self.path(point, kind.format(rank="*")).name))
+            return [kind.format(rank=rank)] if is_used else []
+
         # AllenNLP's own checkpointer saves no generators.
-        if any(self.folder.glob(self.path(point, RANDOM_STATE.format(rank="*")).name)):
-            kinds.append(RANDOM_STATE.format(rank=rank))
+        kinds = [WEIGHTS, *(own(TRAINING_SHARE) or [TRAINING_STATE]), *own(RANDOM_STATE)]
         # torch writes zip files, whose index comes last.
         return all(zipfile.is_zipfile(self.path(point, kind)) for kind in kinds)
 
@@ -154,6 +154,6 @@ class RunFolder:
         return list(takewhile(lambda point: self.path(point).exists(), points))
 
     def _parse(self, names: Iterable[str], kind: str) -> List[Point]:
-        pattern = re.compile(rf"{kind}_e(\d+)_b(\d+){self.suffix}\.th")
+        pattern = re.compile(rf"{kind}_e(\d+)_b(\d+)\.th")
         matches = filter(None, map(pattern.fullmatch, names))
         return sorted(Point(int(match[1]), int(match[2])) for match in matches)

@@ -48,15 +48,16 @@ class ScheduledSampling(nn.Module, Registrable):
         swapped = (torch.rand(len(hidden), device=hidden.device) >= keep) & ~is_start
         slots = swapped.nonzero().squeeze(1)
         table = module.token_embeddings.weight
-        guesses = [table.new_empty(0, table.size(1))]
+        guesses = [hidden.new_empty(0, hidden.size(1))]
         with torch.no_grad():
             for rows in row_chunks(len(slots), len(table)):
                 logits = module.logits(hidden[slots[rows] - 1])
                 if self.top_k is None:
-                    guesses.append(logits.softmax(1) @ table)
+                    guesses.append(logits.softmax(1).to(table.dtype) @ table)
                 else:
                     best, tokens = logits.topk(min(self.top_k, len(table)))
-                    guesses.append((best.softmax(1).unsqueeze(2) * table[tokens]).sum(1))
+                    embedded = module.token_embeddings(tokens)
+                    guesses.append((best.softmax(1).unsqueeze(2) * embedded).sum(1))
         return lambda embedded: embedded.index_copy(0, slots, torch.cat(guesses).to(embedded))
 
 

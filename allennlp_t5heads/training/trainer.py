@@ -2,15 +2,19 @@
 
 import inspect
 import logging
+import math
 import re
 from functools import wraps
+from pathlib import Path
 from typing import Any, Dict, Tuple
+from unittest import mock
 
 from allennlp.common.file_utils import hardlink_or_copy
 from allennlp.nn.parallel import DdpWrappedModel, TorchDdpAccelerator
 from allennlp.training import GradientDescentTrainer, Trainer
 from allennlp.training.callbacks import ShouldValidateCallback
 
+from allennlp_t5heads.checkpoints.weight_files import read_weight_file
 from allennlp_t5heads.compat.devices import chosen_device, tensor_float_32
 from allennlp_t5heads.compat.serialization import save_tensors
 from allennlp_t5heads.errors import InputError
@@ -18,6 +22,7 @@ from allennlp_t5heads.files import new_file
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.training.report import Report
 from allennlp_t5heads.training.run_folder import RunFolder
+from allennlp_t5heads.training.sharding import ShardingAccelerator, mark_as_shares
 from allennlp_t5heads.training.stopping import SaveOnSignal, end_with_parent
 
 logger = logging.getLogger(__name__)
@@ -57,8 +62,9 @@ class RunTrainer(GradientDescentTrainer):
         if keys.get("distributed") and isinstance(wrapper, (TorchDdpAccelerator, type(None))):
             wrapper = wrapper or TorchDdpAccelerator(cuda_device=keys["cuda_device"])
             keys["ddp_accelerator"] = _NotYetWrapped(cuda_device=wrapper.cuda_device)
+        kind = ShardedTrainer if isinstance(wrapper, ShardingAccelerator) else cls
         try:
-            trainer = _stock_build(cls, model, **keys)
+            trainer = _stock_build(kind, model, **keys)
         except ValueError as error:  # how optimisers and schedulers refuse a setting
             raise InputError(f"A setting in `trainer` is wrong: {error}") from error
         if hasattr(model, "scorer") and keys.get("validation_data_loader") is not None:
@@ -128,12 +134,12 @@ class RunTrainer(GradientDescentTrainer):
         if at_epochs_end and self._metric_tracker.should_stop_early():
             logger.info("This run has used up its patience. Raise trainer.patience to go on.")
             self._num_epochs = epochs
-        run, is_sharded = RunFolder(self._serialization_dir), self._checkpointer.state_is_sharded
+        run = RunFolder(self._serialization_dir)
         # The name in the checkpoint lags one epoch behind, and is wrong if the folder has moved.
-        best = run.folder / (f"best_w{self._rank}.th" if is_sharded else "best.th")
+        best = run.folder / "best.th"
         is_best = at_epochs_end and run.metrics(epochs).get("best_epoch") == epochs - 1
         self._best_model_filename = str(best) if is_best or best.exists() else None
-        if not is_best or not (self._primary or is_sharded):
+        if not is_best or not self._primary:
             return
         if self._moving_average:
             self._moving_average.assign_average_value()
@@ -142,6 +148,29 @@ class RunTrainer(GradientDescentTrainer):
         else:
             with new_file(best, force=True) as temporary:
                 hardlink_or_copy(self._checkpointer.find_latest_checkpoint()[0], temporary)
+
+
+class ShardedTrainer(RunTrainer):
+    """Each process saves its own share of the optimiser's state, and reads its own of a model."""
+
+    _grad_norm: Any
+
+    def train(self) -> Dict[str, Any]:
+        self._checkpointer.state_is_sharded = True
+        if self._grad_norm is True:  # AllenNLP would report the norm of one process's share.
+            self._grad_norm = math.inf
+        return super().train()
+
+    def get_checkpoint_state(self) -> Any:
+        with mock.patch.object(self, "_primary", True):
+            return super().get_checkpoint_state()
+
+    def _maybe_restore_checkpoint(self) -> None:
+        super()._maybe_restore_checkpoint()
+        mark_as_shares(self.optimizer)
+
+    def _load_model_state(self, path: str) -> None:
+        self._ddp_wrapped_model.load_state_dict(read_weight_file(Path(path)))
 
 
 def _check_patterns(model: Any, keys: Dict[str, Any]) -> None:

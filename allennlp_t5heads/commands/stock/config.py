@@ -87,10 +87,6 @@ def _check_training(config: Dict[str, Any]) -> None:
             "evaluate_on_test does not work with distributed training. Remove it, and run "
             "`allennlp evaluate` on the archive afterwards."
         )
-    distributed = as_block(config.get("distributed"))
-    if as_block(distributed.get("ddp_accelerator")).get("type") == "fairscale_fsdp":
-        if -1 in distributed.get("cuda_devices", ()):
-            raise InputError("fairscale_fsdp cannot shard across CPUs. Remove ddp_accelerator.")
     trainer = as_block(config.get("trainer"))
     optimizer = as_block(trainer.get("optimizer"))
     scheduler = as_block(trainer.get("learning_rate_scheduler")).get("type")
