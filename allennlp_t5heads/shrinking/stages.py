@@ -25,7 +25,7 @@ from allennlp_t5heads.shrinking import teaching
 from allennlp_t5heads.shrinking.timing import SizeTimer, has_labels, texts_a_second
 from allennlp_t5heads.surgery.examples import Examples, reader_of
 from allennlp_t5heads.surgery.thinning import Sizes, resize
-from allennlp_t5heads.tokenization.trimming import trimmable_model
+from allennlp_t5heads.tokenization.trimming import is_trimmable, trimmable_model
 from allennlp_t5heads.training.launch import make_empty, train_run
 from allennlp_t5heads.training.run_folder import RunFolder
 
@@ -169,7 +169,8 @@ class Shrinking:
     ) -> Checkpoint:
         """The untrained smaller model, as its archive holds it."""
         order, start, sizes = self.order, original, self.order.sizes
-        if order.trim or (order.speedup and teaching.show_every_token(original, lessons)):
+        may_trim = order.speedup and is_trimmable(original.tokenizer)
+        if self._progress["must_trim"] or (may_trim and teaching.show_every_token(lessons)):
             start = teaching.trimmed(original, checks + lessons)
             logger.info(f"The lessons need {start.geometry.vocab_size:,} tokens, so the rest go.")
         if order.speedup:
@@ -198,9 +199,7 @@ class Shrinking:
         held_out = held_out[: self._count("held out")]
         validation, timed = validation[: self._count("validation")], self._count("timed")
         checks = teaching.lessons_for(teacher, validation, teacher.model.precision)
-        if self.order.speedup:  # A speed that is out of reach is refused before the long part.
-            start = teaching.trimmed(original, checks) if self.order.trim else original
-            SizeTimer(start, teacher.model, checks[:timed], original).check(self.order.speedup)
+        must_trim = self._must_trim(original, teacher, checks[:timed])
         _write(self._answers, as_lines(checks))
         lines, uses_answers = teaching.held_out_lines(teacher, held_out)
         _write(self._own / "held_out.jsonl", lines)
@@ -210,22 +209,40 @@ class Shrinking:
         self._save(
             targets_are_outputs=uses_answers,
             deadline=self._spent() + _TEACHERS_SHARE * self._left(),
+            must_trim=must_trim,
             checks=len(checks),
             answered=0,
             bytes=self._answers.stat().st_size,
+        )
+
+    def _must_trim(
+        self, original: Checkpoint, teacher: T5HeadsPredictor, lessons: List[Lesson]
+    ) -> bool:
+        """If asked, or if the speed needs it. One that is out of reach is refused this early."""
+        wanted = self.order.speedup
+        if not wanted:
+            return self.order.trim
+        for trims in sorted({self.order.trim, is_trimmable(original.tokenizer)}):
+            start = teaching.trimmed(original, lessons) if trims else original
+            timer = SizeTimer(start, teacher.model, lessons, original)
+            most = timer.speedup(timer.steps[-1])
+            if most >= wanted:
+                return trims
+        raise InputError(
+            f"--speedup is {wanted:g}, but even {timer.steps[-1]} is only {most:.1f} times as "
+            "fast here. Ask for less."
         )
 
     def _ask(self, teacher: T5HeadsPredictor, sources: List[Pair]) -> None:
         """Go on from the last saved answer, until the sources or the time run out."""
         progress, count = self._progress, self._count("between saves")
         progress["sources"] = len(sources)
-        unknown = [pair for pair in sources if not teaching.has_label(teacher, pair)]
-        in_time = len(unknown) * progress["source_seconds"] < progress["deadline"]
-        if not in_time and teacher.kernels != "torch" and teacher.model.precision == "float32":
+        unknown = sum(not teaching.has_label(teacher, pair) for pair in sources)
+        is_short = unknown * progress["source_seconds"] > progress["deadline"]
+        precision = teacher.model.precision
+        if is_short and precision == "float32" and teacher.kernels != "torch":
             logger.info("The original answers in int8, so that the time suffices for more sources.")
             precision = "int8"
-        else:
-            precision = teacher.model.precision
         bar = tqdm(None, "Answers", len(sources), False, initial=progress["answered"], disable=None)
         with self._answers.open("ab") as file, bar:
             file.truncate(progress["bytes"])  # A kill may have left half a line.

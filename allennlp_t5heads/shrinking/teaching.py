@@ -23,7 +23,6 @@ from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.surgery.examples import reader_keys_of, sample
-from allennlp_t5heads.tokenization.trimming import trimmable_model
 
 logger = logging.getLogger(__name__)
 
@@ -105,15 +104,11 @@ def own_lessons(reader: T5HeadsReader, pairs: Sequence[Pair]) -> List[Lesson]:
     ]
 
 
-def show_every_token(original: Checkpoint, lessons: Sequence[Lesson]) -> bool:
+def show_every_token(lessons: Sequence[Lesson]) -> bool:
     """Whether new texts will seldom need a token that trimming to these lessons would remove.
 
     They hold such a token about as often as a lesson holds one that no other does (Good, 1953).
     """
-    try:
-        trimmable_model(original.tokenizer)
-    except InputError:
-        return False
     tokens = [{*lesson.source_ids, *lesson.target_ids} for lesson in lessons]
     counts = Counter(token for own in tokens for token in own)
     alone = sum(any(counts[token] == 1 for token in own) for own in tokens)

@@ -13,7 +13,6 @@ from allennlp_t5heads.data.reader import Input
 from allennlp_t5heads.decoding.jobs import Request
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.scheduler import Scheduler
-from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.model import T5HeadsModel
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.predictor import T5HeadsPredictor
@@ -63,7 +62,7 @@ class SizeTimer:
     ) -> None:
         """`model` and `lessons` are the `original`'s. `start` is that, with fewer tokens or all."""
         self._start, self._model = start, model
-        self._steps = ladder(Sizes.of(start.geometry), has_labels(start))
+        self.steps = ladder(Sizes.of(start.geometry), has_labels(start))
         options = SearchOptions(beam_size=1 if has_labels(start) else model.options.beam_size)
         self._requests = [
             [
@@ -85,22 +84,14 @@ class SizeTimer:
         logger.info("%s: %.2f times as fast.", sizes, old / new)
         return old / new
 
-    def check(self, wanted: float) -> None:
-        most = self.speedup(self._steps[-1])
-        if most < wanted:
-            raise InputError(
-                f"--speedup is {wanted:g}, but even {self._steps[-1]} is only {most:.1f} times as "
-                "fast here. Ask for less, or add --trim if you have not."
-            )
-
     def sizes_for(self, wanted: float) -> Sizes:
         """The smallest sizes, if no others are fast enough."""
-        steps = self._steps
-        low, high = -1, len(steps) - 1  # too slow, and fast enough
+        low, high = -1, len(self.steps) - 1  # too slow, and fast enough
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (low, middle) if self.speedup(steps[middle]) >= wanted else (middle, high)
-        return steps[high]
+            is_fast = self.speedup(self.steps[middle]) >= wanted
+            low, high = (low, middle) if is_fast else (middle, high)
+        return self.steps[high]
 
 
 def has_labels(checkpoint: Checkpoint) -> bool:

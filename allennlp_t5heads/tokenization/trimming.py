@@ -106,6 +106,13 @@ def trimmable_model(tokenizer: TextTokenizer) -> Json:
     return model
 
 
+def is_trimmable(tokenizer: TextTokenizer) -> bool:
+    try:
+        return bool(trimmable_model(tokenizer))
+    except InputError:
+        return False
+
+
 def _script(character: str) -> str:
     """LATIN, CJK, DEVANAGARI and so on for a letter or mark; empty for what all scripts share."""
     if unicodedata.category(character)[0] not in "LM":

@@ -209,11 +209,38 @@ def test_a_trimmed_student_learns_the_same_tokens_under_new_numbers(
 
 
 @pytest.mark.parametrize("alone, is_trimmed", [(1, True), (2, False)])
-def test_a_vocabulary_is_trimmed_unasked_only_if_new_tokens_are_rare(
-    alone, is_trimmed, tiny_archive
-):
+def test_a_vocabulary_is_trimmed_unasked_only_if_new_tokens_are_rare(alone, is_trimmed):
     lessons = [Lesson([5], [6 + max(alone - number, 0)], "", "") for number in range(20)]
-    assert teaching.show_every_token(read_checkpoint(tiny_archive), lessons) == is_trimmed
+    assert teaching.show_every_token(lessons) == is_trimmed
+
+
+@pytest.mark.parametrize("speedup, is_trimmed", [(2, False), (3, True), (4, None)])
+def test_a_speed_that_only_trimming_reaches(
+    speedup, is_trimmed, tiny_archive, sources, tmp_path, monkeypatch
+):
+    whole = read_checkpoint(tiny_archive).geometry.vocab_size
+    by_tokens = lambda timer, sizes: 2 + (timer._start.geometry.vocab_size < whole)  # noqa: E731
+    monkeypatch.setattr(timing.SizeTimer, "speedup", by_tokens)
+    monkeypatch.setattr(teaching, "show_every_token", lambda lessons: False)
+    monkeypatch.setattr(stages, "train_run", lambda *args, **flags: exit(0))
+    result = run_allennlp(
+        *command(tiny_archive, tmp_path / "run", sources, 1, "--speedup", speedup)
+    )
+    if is_trimmed is None:
+        assert result.returncode and "only 3.0 times as fast" in result.stderr
+    else:
+        student = read_checkpoint(tmp_path / "run/teaching/resized.tar.gz")
+        assert (student.geometry.vocab_size < whole) == is_trimmed
+
+
+def test_a_teacher_short_of_time_answers_in_int8(tiny_archive, sources, tmp_path, monkeypatch):
+    monkeypatch.setattr(stages, "texts_a_second", lambda *_, **__: {"batch": [0.1], "one": [1e3]})
+    monkeypatch.setattr(stages, "train_run", lambda *args, **flags: exit(0))
+    precisions, scheduler = [], teaching.Scheduler
+    noting = lambda *args: precisions.append(args[2]) or scheduler(*args)  # noqa: E731
+    monkeypatch.setattr(teaching, "Scheduler", noting)
+    succeeds(*command(tiny_archive, tmp_path / "run", sources, 1, *SIZES))
+    assert precisions == ["float32", "int8", "int8"]  # Validation has the exact answers.
 
 
 def test_several_processes(tiny_archive, sources, tmp_path):
