@@ -4,11 +4,12 @@
         --suffixes .en .de --prefix "translate English to German: "
 
 Each model answers the test set once, greedily, and is compared with the original as by `compare`.
-Speeds are the best of three turns in float32, on texts from all over the test set.
+Speeds are in float32, over 1,000 texts in batches and 100 of them one at a time.
 """
 
 import argparse
-from itertools import islice
+from statistics import harmonic_mean
+from typing import Any, Dict, List
 
 from harness import describe_machine, markdown_table
 
@@ -17,7 +18,20 @@ from allennlp_t5heads.checkpoints import open_model
 from allennlp_t5heads.evaluation import scored_examples, whole_loader
 from allennlp_t5heads.metrics.comparison import compare
 from allennlp_t5heads.shrinking.timing import texts_a_second
+from allennlp_t5heads.surgery.examples import sample
 from allennlp_t5heads.surgery.thinning import Sizes
+
+TURNS, TEXTS_A_TURN, SINGLY_A_TURN = 5, 200, 20
+
+
+def speeds_in_turns(predictors: List[T5HeadsPredictor], pairs: List[Any]) -> Dict[str, List[float]]:
+    """Totals over short turns, since a best time favours whoever met the machine's quiet moment."""
+    texts = sample(pairs, TURNS * TEXTS_A_TURN)
+    turns = [
+        texts_a_second(predictors, texts[turn::TURNS], SINGLY_A_TURN, repeats=1)
+        for turn in range(TURNS)
+    ]
+    return {key: list(map(harmonic_mean, zip(*(own[key] for own in turns)))) for key in turns[0]}
 
 
 def main() -> None:
@@ -26,8 +40,6 @@ def main() -> None:
     parser.add_argument("--test", required=True)
     parser.add_argument("--suffixes", nargs=2, help="of parallel files")
     parser.add_argument("--prefix")
-    parser.add_argument("--texts", type=int, default=256, help="to time in batches")
-    parser.add_argument("--singly", type=int, default=32, help="to time one at a time")
     args = parser.parse_args()
 
     keys = dict(zip(["source_suffix", "target_suffix"], args.suffixes or ()))
@@ -40,11 +52,7 @@ def main() -> None:
         model.search_settings.options = model.search_options(beam_size=1)
         examples.append(scored_examples(model, whole_loader(archive, args.test, 64), True))
         predictors.append(T5HeadsPredictor(model, reader))
-    pairs = list(predictors[0].reader.pairs(args.test))
-    texts = list(islice(pairs, 0, None, max(len(pairs) // args.texts, 1)))[: args.texts]
-    step = max(len(texts) // args.singly, 1)  # A file may be sorted, so the first few will not do.
-    texts = [text for start in range(step) for text in texts[start::step]]
-    speeds = texts_a_second(predictors, texts, args.singly, repeats=3)
+    speeds = speeds_in_turns(predictors, list(predictors[0].reader.pairs(args.test)))
 
     rows = []
     for index, (name, predictor) in enumerate(zip(args.models, predictors)):
@@ -53,6 +61,7 @@ def main() -> None:
         row = {
             "Model": name,
             "Encoder, decoder, feed-forward": ", ".join(map(str, Sizes.of(module.geometry))),
+            "Tokens": f"{module.geometry.vocab_size:,}",
             "Parameters (M)": f"{sum(weight.numel() for weight in module.parameters()) / 1e6:.1f}",
         }
         for label, own in zip(("In batches", "One text"), speeds.values()):
