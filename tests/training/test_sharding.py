@@ -44,7 +44,7 @@ EVERY_TERM = {
     "model.regularizer": {"regexes": [[r"lm_head|\.wo\.", {"type": "l2", "alpha": 0.01}]]},
     "model.label_smoothing": 0.1,
     "model.disagreement": {"terms": ["output", "position"]},
-    "model.beam_search": {"beam_size": 2, "max_steps": 12},
+    "model.beam_search.max_steps": 12,
     "validation_data_loader.batch_size": 2,  # The last batch of two processes is one filler.
 }
 
