@@ -12,7 +12,7 @@ ROWS = [
     "patches",
     "notebook",
     "commands serving testing",
-    "shrinking",
+    "shrinking checking",
     "evaluation",
     "predictor model stock_model assembly t5_module",
     "analysis surgery",

@@ -5,9 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from allennlp.models.archival import load_archive
+from allennlp.nn.checkpoint import CheckpointWrapper
 
-from allennlp_t5heads import T5HeadsPredictor
+from allennlp_t5heads import T5HeadsModule, T5HeadsPredictor
+from allennlp_t5heads.checking.comparisons import BACKWARD, FORWARD, ROUNDING
+from allennlp_t5heads.layers.batches import Tokens
+from allennlp_t5heads.training.disagreement import TERMS, Disagreement
+from allennlp_t5heads.training.objective import Objective
 from support.runs import assert_same_weights, metrics_of
 
 if not hasattr(torch, "accelerator"):
@@ -43,6 +49,21 @@ def test_the_simulation_refuses_mixed_devices_and_counts_reads():
         assert sum(device.reads.values()) == 3
 
 
+def test_the_simulation_has_autocast_and_tf32_but_no_float64(monkeypatch):
+    with second_device() as device:
+        rows = torch.full((2, 2), 1 + 2**-12, device=DEVICE)
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            product = F.linear(rows, rows)
+            widened = product.softmax(1), product.exp(), torch.addcmul(rows, product, product)
+        assert product.dtype == torch.bfloat16 and {x.dtype for x in widened} == {torch.float32}
+        assert (rows @ rows)[0, 0].item() > 2
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+        assert (rows @ rows)[0, 0].item() == 2
+        with pytest.raises(TypeError, match="float64"):
+            rows.sum(dtype=torch.float64)
+    assert device.products == {"bfloat16": 1, "float32": 1, "tf32": 1}
+
+
 def small(**keys):
     sizes = dict(hidden_size=8, attention_head_size=2, feedforward_size=8, max_positions=64)
     layers = dict(num_attention_heads=2, num_encoder_layers=1, num_decoder_layers=1)
@@ -66,8 +87,9 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_training_takes_the_steps_that_it_takes_on_the_cpu(
-    name, tiny_config, run_allennlp, tmp_path
+    name, tiny_config, run_allennlp, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")
     config = tiny_config(tmp_path, **MODELS[name])
 
     def train(run, cuda_device):
@@ -87,12 +109,89 @@ def test_training_takes_the_steps_that_it_takes_on_the_cpu(
     with second_device() as device:
         there = train("there", 0)
     assert_ran_on(device)
+    assert not device.products["tf32"]  # The program's own choice stands.
+    assert bool(device.products["bfloat16"]) == name.startswith("bfloat16")
     here = train("here", -1)
     if name.startswith("bfloat16"):  # Each device draws its dropout masks in its own way.
         loss = metrics_of(here)["validation_loss"]
         assert metrics_of(there)["validation_loss"] == pytest.approx(loss, rel=0.05)
     else:
         assert_same_weights(there / "best.th", here / "best.th", tolerance=1e-4)
+
+
+def test_by_default_steps_take_the_device_and_tf32_and_validation_is_exact(
+    tiny_config, run_allennlp, tmp_path
+):
+    config = tiny_config(tmp_path, **small(), metrics=[])
+    overrides = json.dumps({"trainer.cuda_device": None, "dataset_reader.max_instances": 2})
+    modes = set()
+
+    def note_mode(module, *_):
+        if isinstance(module, Objective):
+            modes.add((module.training, torch.backends.cuda.matmul.allow_tf32))
+
+    with second_device() as device, torch.nn.modules.module.register_module_forward_hook(note_mode):
+        result = run_allennlp("train", config, "-s", tmp_path / "run", "-o", overrides)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert modes == {(True, True), (False, False)} and device.products["tf32"]
+    assert torch.backends.cuda.matmul.fp32_precision == "none"
+
+
+def bfloat16_gradients(on_device, wrapper=None, **keys):
+    """The loss, with every term, and all gradients as one vector."""
+    torch.manual_seed(0)
+    module = T5HeadsModule(vocab_size=20, **small(hidden_size=16, **keys)["module"])
+    module.wrap_blocks(wrapper and CheckpointWrapper.by_name(wrapper)())
+    module = module.cuda(0) if on_device else module
+    sides = [[3, 4, 5, 6, 1], [7, 1]], [[8, 1], [9, 10, 11, 1]]
+    terms = Disagreement(list(TERMS), ["cross"])
+    losses = Objective("bfloat16", 0.1, terms)(
+        module, *(Tokens.padded(s, module.device) for s in sides)
+    )
+    losses.total.backward()
+    gradients = [weight.grad.cpu() for weight in module.parameters()]
+    assert {losses.total.dtype, *(each.dtype for each in gradients)} == {torch.float32}
+    return losses.total.item(), torch.cat([each.flatten() for each in gradients])
+
+
+@pytest.mark.parametrize(
+    "encoder, decoder",
+    [("dot_product",) * 2, ("shaw", "rposnet"), ("fnet", "gaussian"), ("aposnet", "gated_linear")],
+)
+def test_bfloat16_gives_the_cpus_gradients_for_each_attention(encoder, decoder):
+    keys = {"encoder_attention": encoder, "decoder_attention": decoder, "activation": "gelu"}
+    with second_device() as device:
+        loss, there = bfloat16_gradients(True, **keys)
+    assert device.products["bfloat16"] and not device.products["float32"]
+    expected, here = bfloat16_gradients(False, **keys)
+    assert loss == pytest.approx(expected, rel=ROUNDING["bfloat16"] * FORWARD)
+    assert (there - here).norm() / here.norm() < ROUNDING["bfloat16"] * BACKWARD
+
+
+@pytest.mark.parametrize("wrapper", ["torch", "fairscale"])
+def test_a_block_is_recomputed_in_bfloat16_with_its_masks(wrapper):
+    with second_device() as device:
+        _, plain = bfloat16_gradients(True, dropout=0.3)
+        _, recomputed = bfloat16_gradients(True, wrapper, dropout=0.3)
+    assert not device.products["float32"]
+    assert (recomputed - plain).norm() / plain.norm() < ROUNDING["bfloat16"]
+
+
+def test_fused_attention_leaves_out_cudnn_for_its_own_call_alone(monkeypatch):
+    fused, is_enabled, seen = (
+        F.scaled_dot_product_attention,
+        torch.backends.cuda.cudnn_sdp_enabled,
+        [],
+    )
+
+    def noting(*args, **keys):
+        seen.append(is_enabled())
+        return fused(*args, **keys)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
+    with second_device():
+        bfloat16_gradients(True)
+    assert seen == [False] * 3 and is_enabled()
 
 
 SEARCHES = {
@@ -123,6 +222,18 @@ def test_each_search_finds_what_it_finds_on_the_cpu(tiny_checkpoint):
     expected = results(-1)
     assert tokens == expected[0] and scores == pytest.approx(expected[1], abs=1e-3)
     assert len(set(tokens)) == len(SEARCHES)
+
+
+def test_bfloat16_searches_and_scores_as_on_the_cpu():
+    def results(cuda_device):
+        predictor = T5HeadsPredictor.load(ARCHIVE, "bfloat16", cuda_device)
+        return predictor.generate(SOURCES[:3]), predictor.score(SOURCES[:3], TARGETS[1:4])
+
+    with second_device() as device:
+        texts, scores = results(0)
+    assert device.products["bfloat16"] and not device.products["float32"]
+    assert texts == TARGETS[:3]
+    assert scores == pytest.approx(results(-1)[1], rel=ROUNDING["bfloat16"] * FORWARD)
 
 
 @pytest.mark.parametrize("beam_size", [1, 2])

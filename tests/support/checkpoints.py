@@ -3,9 +3,9 @@
 import json
 
 import pytest
-import torch
 import transformers
 
+from allennlp_t5heads.checking.reference import random_t5
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 from support.tokenizer_files import write_tokenizer
 
@@ -42,13 +42,7 @@ def write_checkpoint(folder, family):
     tokenizer = TextTokenizer.load(write_tokenizer(folder, tokenizer_kind))
     # As in published checkpoints, the model has a few more rows than the tokenizer has tokens.
     settings = {**_FLAN_LIKE, **changes, "vocab_size": len(tokenizer) + 4 * (family != "byt5")}
-    config = model_class.config_class(**settings, tokenizer_class=None)
-    with torch.random.fork_rng(), torch.no_grad():
-        torch.manual_seed(FAMILIES.index(family))
-        model = model_class(config)
-        if not settings["tie_word_embeddings"]:  # transformers 5 ties every new model
-            model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
-        _enliven(model, tokenizer.eos_id)
+    model = random_t5(model_class, settings, tokenizer.eos_id, seed=FAMILIES.index(family))
     model.save_pretrained(str(folder))
     return folder
 
@@ -64,29 +58,3 @@ def _model_class(model_type):
     if not hasattr(transformers, name):
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     return getattr(transformers, name)
-
-
-def _enliven(model, eos_id):
-    """Freshly initialised models repeat one token; these depend on their input, and can stop."""
-    for name, weight in model.named_parameters():
-        if "layer_norm" in name:
-            weight.uniform_(0.6, 1.4)
-        elif "relative_attention_bias" in name or name == "shared.weight":
-            weight.normal_()
-        else:
-            gain = 0.7 if name.endswith((".q.weight", ".k.weight")) else 1.5
-            weight.normal_(std=gain * weight.shape[1] ** -0.5)
-    # Random signs stop a tied model from favouring the token that it was just given.
-    final_norm = model.decoder.final_layer_norm.weight
-    final_norm *= torch.randint(2, final_norm.shape) * 2 - 1
-
-    # Point the end token along the usual decoder state, so that it wins about one step in ten,
-    # but not along the first step's, so that few outputs are empty.
-    source, target = torch.randint(3, 200, (2, 32, 12)) % model.config.vocab_size
-    target[:, 0] = model.config.decoder_start_token_id
-    states = []
-    model.lm_head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]))
-    best = model.eval()(input_ids=source, decoder_input_ids=target).logits.max(-1).values
-    usual, first = states[0].mean((0, 1)), states[0][:, 0].mean(0)
-    direction = usual - first * (usual @ first) / (first @ first)
-    model.lm_head.weight[eos_id] = direction / (states[0] @ direction / best).quantile(0.9)

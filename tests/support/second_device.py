@@ -1,11 +1,13 @@
 """A second device simulated on the CPU, which `--cuda-device 0` then stands for.
 
 As on a GPU, an operation that mixes devices raises, and the host must wait to read a value.
-It uses torch's private interfaces, and says nothing about CUDA's kernels.
+Autocast follows CUDA's rules, TF32 rounds a product's factors, and as on Apple's GPUs there is no
+float64. It uses torch's private interfaces, and says nothing about CUDA's kernels.
 """
 
 import contextlib
 import functools
+import re
 import sys
 import traceback
 from collections import Counter
@@ -24,6 +26,7 @@ DEVICE, CPU = torch.device("privateuseone", 0), torch.device("cpu")  # registeri
 CPU_KERNELS = {"mkl", "mkldnn", "onednn", "quantized"}
 COPIES = {aten._to_copy, aten.copy_}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm}  # Their last two arguments are the factors.
 WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -77,6 +80,7 @@ class SecondDevice(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.operations = Counter()  # on the device, by name
+        self.products = Counter()  # of two matrices on the device, by type or "tf32"
         self.host_products = Counter()  # matrix products that stayed on the CPU, by source line
         self.reads = Counter()  # times that the host waited for the device, by source line
 
@@ -90,7 +94,7 @@ class SecondDevice(TorchDispatchMode):
         asked = args[0].device if name is aten.copy_ else kwargs.get("device")
         to_device = from_device if asked is None else asked.type == NAME
         if not (from_device or to_device):
-            if name in (aten.mm, aten.addmm, aten.bmm):
+            if name in PRODUCTS:
                 self.host_products[_calling_line()] += 1
             return operation(*args, **kwargs)
 
@@ -108,9 +112,16 @@ class SecondDevice(TorchDispatchMode):
         plain_args, plain_kwargs = tree_map_only(DeviceTensor, lambda t: t.inner, (args, kwargs))
         if "device" in kwargs:
             plain_kwargs["device"] = CPU
+        if name in PRODUCTS:
+            kind = str(args[-1].dtype).split(".")[1]
+            if kind == "float32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+                kind, plain_args = "tf32", (*plain_args[:-2], *map(_in_tf32, plain_args[-2:]))
+            self.products[kind] += name is not aten.bmm
         result = operation(*plain_args, **plain_kwargs)
         if not to_device or result is None:
             return result
+        if any(getattr(leaf, "dtype", None) == torch.float64 for leaf in tree_leaves(result)):
+            raise TypeError(f"{operation} gives float64, which the second device lacks.")
         # A view of an ordinary tensor is an ordinary tensor, in inference mode too.
         inference = args[0].is_inference() if operation.is_view else None
         with contextlib.nullcontext() if inference is None else torch.inference_mode(inference):
@@ -118,6 +129,11 @@ class SecondDevice(TorchDispatchMode):
         if any(tensor.is_sparse for tensor in tensors):
             return args[0] if operation._schema.is_mutable else result
         return return_and_correct_aliasing(operation, args, kwargs, result)
+
+
+def _in_tf32(factor):
+    """Rounded to the nearest number without the last 13 bits."""
+    return ((factor.view(torch.int32) + (1 << 12)) & -(1 << 13)).view(torch.float32)
 
 
 def _refuse_host_tensors(operation, arguments):
@@ -153,9 +169,31 @@ def _register_once():
     module.get_rng_state = lambda device=None: torch.get_rng_state()
     module.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     module.device = lambda device: contextlib.nullcontext()
-    # Autocast has no rules for this device, so only the casts that we make ourselves happen.
     module.rules = torch.library.Library("_", "IMPL")
     module.rules.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    module.casts = torch.library.Library("aten", "IMPL")
+    # torch's header lists the operations that CUDA's autocast changes, under a macro for each rule.
+    header = Path(torch.__file__).with_name("include") / "ATen" / "autocast_mode.h"
+    for rule in ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE"):
+        macro = header.read_text().split(f"#define AT_FORALL_{rule}(_)")[1].split("\n\n")[0]
+        for name, overload in re.findall(r"_\((\w+)(?:, (\w+))?\)", macro):
+            operation = getattr(getattr(aten, name), overload or "default")
+            cast = functools.partial(_autocast, rule, operation)
+            module.casts.impl(operation, cast, "AutocastPrivateUse1")
+
+
+def _autocast(rule, operation, *args, **kwargs):
+    leaves = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DeviceTensor)]
+    is_wide = rule.startswith("FP32") or (
+        rule == "PROMOTE" and any(leaf.dtype == torch.float32 for leaf in leaves)
+    )
+    dtype = torch.float32 if is_wide else torch.get_autocast_dtype(NAME)
+    key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+    with torch._C._ExcludeDispatchKeyGuard(key):
+        args, kwargs = tree_map_only(
+            DeviceTensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
+        )
+        return operation(*args, **kwargs)
 
 
 def _device_of(number):
