@@ -1,10 +1,12 @@
 """Writing a folder that transformers 4 and 5 load with the same logits."""
 
 import logging
+from functools import partial
 from pathlib import Path
-from typing import Any, Dict, List, Type
+from typing import Any, Callable, Dict, List, Mapping, Type
 
 import torch
+from torch import Tensor, nn
 
 from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG
 from allennlp_t5heads.checkpoints.bundle import write_json
@@ -12,6 +14,7 @@ from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.loading import ATTENTION_KEYS
 from allennlp_t5heads.checkpoints.location import Location
 from allennlp_t5heads.checkpoints.source import GENERATION_FILE, PublishedSource
+from allennlp_t5heads.checkpoints.torch_files import write_torch_file
 from allennlp_t5heads.checkpoints.transformers_format import CONFIG_KEYS
 from allennlp_t5heads.checkpoints.usage import generation_config, write_usage
 from allennlp_t5heads.checkpoints.weight_files import (
@@ -23,13 +26,12 @@ from allennlp_t5heads.checkpoints.weight_names import (
     DECODER_EMBEDDINGS,
     EMBEDDINGS,
     OUTPUT_MATRIX,
-    Tensors,
     their_name,
 )
-from allennlp_t5heads.compat.serialization import save_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, Reads, new_folder
 from allennlp_t5heads.geometry import SITES, Geometry
+from allennlp_t5heads.layers.lazy import Entries, LazyTensor, entries_of
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 logger = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ _ATTENTIONS = {
     "cross": "decoder.blocks.{}.layer.1.enc_dec_attention.",
 }
 _TOLERANCE = 1e-3  # of the largest logit
+_SHARD_BYTES = 5e9  # transformers 4 holds a whole pickle beside the model that it loads
 
 
 def write_folder(
@@ -53,17 +56,17 @@ def write_folder(
     """The folder appears only if, read back, it gives the logits that `module_class` gives."""
     require_expressible(checkpoint.geometry)
     with new_folder(path, force, [*reads, *checkpoint.inputs]) as folder:
-        expected = _probe_logits(checkpoint.build(module_class))
+        expected = _probe_logits(checkpoint, module_class)
         write_json(folder / "config.json", _config(checkpoint.geometry))
         write_json(folder / GENERATION_FILE, generation_config(checkpoint))
         write_usage(checkpoint, folder, path)
         checkpoint.tokenizer.save(folder)
         tensors = {their_name(name): tensor for name, tensor in _t5_weights(checkpoint).items()}
         # transformers 4.20 reads only the pickle; later releases prefer safetensors.
-        save_tensors(tensors, folder / PICKLE_FILE)
-        write_safetensors(folder / SAFETENSORS_FILE, tensors)
+        _write_shards(folder / PICKLE_FILE, tensors, write_torch_file)
+        _write_shards(folder / SAFETENSORS_FILE, tensors, write_safetensors)
         written = PublishedSource(Location(str(path), folder)).read_weights()
-        error = _probe_logits(checkpoint.replace(**written._asdict()).build()) - expected
+        error = _probe_logits(checkpoint.replace(**written._asdict()), EncoderDecoder) - expected
         if not error.abs().max() <= _TOLERANCE * expected.abs().max():
             raise InputError(
                 f"As a T5 of transformers, {checkpoint.name} would give other logits (by up to "
@@ -157,23 +160,42 @@ def _exports_tied(geometry: Geometry) -> bool:
     return geometry.tie_word_embeddings and geometry.scale_output and geometry.share_embeddings
 
 
-def _t5_weights(checkpoint: Checkpoint) -> Tensors:
+def _write_shards(path: Path, tensors: Entries, write: Callable[[Path, Entries], None]) -> None:
+    """One file, or for a large model several and their index, as transformers names them."""
+    shards: List[Entries] = []
+    sizes, room = {name: 4 * tensor.numel() for name, tensor in tensors.items()}, -1.0
+    for name, tensor in tensors.items():
+        if sizes[name] > room:
+            shards.append({})
+            room = _SHARD_BYTES
+        shards[-1][name] = tensor
+        room -= sizes[name]
+    if len(shards) == 1:
+        return write(path, tensors)
+    shard_of = {}
+    for number, shard in enumerate(shards, start=1):
+        filename = f"{path.stem}-{number:05}-of-{len(shards):05}{path.suffix}"
+        write(path.with_name(filename), shard)
+        shard_of.update(dict.fromkeys(shard, filename))
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": shard_of}
+    write_json(path.with_name(f"{path.name}.index.json"), index)
+
+
+def _t5_weights(checkpoint: Checkpoint) -> Entries:
     """Weights with which a plain T5 computes the same: scales folded in, and lost heads zero."""
-    geometry = checkpoint.geometry
-    tensors = {name: tensor.contiguous() for name, tensor in checkpoint.weights.items()}
+    geometry, tensors = checkpoint.geometry, entries_of(checkpoint.weights)
     if not _exports_tied(geometry) and (geometry.scale_output or geometry.tie_word_embeddings):
         scale = geometry.hidden_size**-0.5 if geometry.scale_output else 1.0
-        tensors[OUTPUT_MATRIX] = tensors.get(OUTPUT_MATRIX, tensors[EMBEDDINGS]) * scale
+        tensors[OUTPUT_MATRIX] = _scaled(tensors.get(OUTPUT_MATRIX, tensors[EMBEDDINGS]), scale)
     if not geometry.share_embeddings:
-        tensors[DECODER_EMBEDDINGS] = tensors[EMBEDDINGS].clone()
+        tensors[DECODER_EMBEDDINGS] = _scaled(tensors[EMBEDDINGS], 1.0)  # stored apart
     size = geometry.attention_head_size
     for site in SITES:
         for layer in range(geometry.num_layers(site)):
             attention = _ATTENTIONS[site].format(layer)
             if _scales_energies(geometry, site):
-                tensors[attention + "query.weight"] = (
-                    tensors[attention + "query.weight"] / size**0.5
-                )
+                name = attention + "query.weight"
+                tensors[name] = _scaled(tensors[name], size**-0.5)
             heads = geometry.heads_at(site, layer)
             if len(heads) == geometry.num_attention_heads:
                 continue
@@ -182,8 +204,19 @@ def _t5_weights(checkpoint: Checkpoint) -> Tensors:
                 name = f"{attention}{projection}.weight"
                 shape = list(tensors[name].shape)
                 shape[axis] = geometry.num_attention_heads * size
-                tensors[name] = torch.zeros(shape).index_copy_(axis, kept, tensors[name])
+                tensors[name] = _spread(tensors[name], shape, axis, kept)
     return tensors
+
+
+def _scaled(tensor: LazyTensor, scale: float) -> LazyTensor:
+    return LazyTensor(tensor.shape, tensor.dtype, lambda: tensor.read() * scale)
+
+
+def _spread(tensor: LazyTensor, shape: List[int], axis: int, places: Tensor) -> LazyTensor:
+    """Zeros, with the tensor at these places of an axis."""
+    return LazyTensor(
+        shape, tensor.dtype, lambda: torch.zeros(shape).index_copy_(axis, places, tensor.read())
+    )
 
 
 def _scales_energies(geometry: Geometry, site: str) -> bool:
@@ -191,13 +224,37 @@ def _scales_energies(geometry: Geometry, site: str) -> bool:
 
 
 @torch.no_grad()
-def _probe_logits(module: EncoderDecoder) -> torch.Tensor:
+def _probe_logits(checkpoint: Checkpoint, module_class: Type[EncoderDecoder]) -> Tensor:
     """Logits [tokens, vocabulary] for a fixed text that is longer than T5's relative positions."""
+    module = _reading_as_it_runs(checkpoint, module_class)
     generator = torch.Generator().manual_seed(0)
     source, target = torch.randint(module.geometry.vocab_size, (2, 1, 140), generator=generator)
     mask = torch.ones_like(source, dtype=torch.bool)
     hidden = module.eval().decode(target, mask, module.encode(source, mask)).hidden
     return module.logits(hidden[::10])
+
+
+def _reading_as_it_runs(
+    checkpoint: Checkpoint, module_class: Type[EncoderDecoder]
+) -> EncoderDecoder:
+    """A module that holds a block's weights only while that block is called."""
+    entries = entries_of(checkpoint.weights)
+    zeros = {name: torch.zeros(()).expand(entry.shape) for name, entry in entries.items()}
+    module = checkpoint.replace(weights=zeros).build(module_class)
+    own = module.state_dict(keep_vars=True)
+    names = {id(own[name]): name for name in entries}
+
+    def fill(weights: Mapping[str, Tensor], part: nn.Module, *_: Any) -> None:
+        for weight in part.state_dict(keep_vars=True).values():
+            weight.data = weights[names[id(weight)]]
+
+    for name in entries:
+        if ".blocks." not in name:
+            own[name].data = checkpoint.weights[name]
+    for block in (*module.encoder.blocks, *module.decoder.blocks):
+        block.register_forward_pre_hook(partial(fill, checkpoint.weights))
+        block.register_forward_hook(partial(fill, zeros))
+    return module
 
 
 def _say_what_changed(checkpoint: Checkpoint, path: PathLike) -> None:

@@ -1,18 +1,19 @@
 """What can be said about a model without reading its weights."""
 
-from typing import Any, Dict, List, Mapping, Type
+from typing import Any, Dict, List, Mapping, Sequence, Type
 
 from torch import Tensor
 
 from allennlp_t5heads.checkpoints.checkpoint import weights_of
 from allennlp_t5heads.checkpoints.export import differences_from_t5
+from allennlp_t5heads.checkpoints.footprint import PROCESSES, memory_needs
 from allennlp_t5heads.checkpoints.source import PublishedSource, Source, StockSource
 from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
 from allennlp_t5heads.checkpoints.weight_files import PICKLE_FILE
+from allennlp_t5heads.layers.lazy import entries_of
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 _FLOAT32_BYTES = 4
-_COPIES_UNDER_ADAM = 4  # the weights, their gradients and two moments
 _KINDS = {
     "vocabulary": {"token_embeddings", "lm_head"},
     "attention": {"self_attention", "enc_dec_attention"},
@@ -21,14 +22,19 @@ _KINDS = {
 
 
 def inspect_source(
-    source: Source, module_class: Type[EncoderDecoder] = EncoderDecoder
+    source: Source,
+    module_class: Type[EncoderDecoder] = EncoderDecoder,
+    processes: Sequence[int] = PROCESSES,
 ) -> Dict[str, Any]:
     """Head geometry, parameter counts, memory, and what stock AllenNLP would make of it."""
     geometry = source.geometry
     with only_registered_parts(source.name):
         module = module_class.from_geometry(geometry, initialize=False)
     counts = count_parameters(weights_of(module))
-    size, obstacles = counts["total"] * _FLOAT32_BYTES, _stock_obstacles(source)
+    needs, obstacles = memory_needs(module, processes), _stock_obstacles(source)
+    if source.precision != "float32":  # A narrow archive predicts in no other.
+        for job in ("predict", "cache"):
+            needs[job] = {source.precision: needs[job][source.precision]}
     return {
         "model": source.name,
         "module_type": source.module_type,
@@ -37,7 +43,11 @@ def inspect_source(
         "inner_width": geometry.num_attention_heads * geometry.attention_head_size,
         "heads_divide_width": geometry.hidden_size % geometry.num_attention_heads == 0,
         "parameters": counts,
-        "memory_bytes": {"weights": size, "training": size * _COPIES_UNDER_ADAM},
+        "memory_bytes": {
+            "weights": counts["total"] * _FLOAT32_BYTES,
+            "training": needs["train"]["float32"]["alone"],
+            **needs,
+        },
         "stock_allennlp": {
             "loads": not obstacles,
             "obstacles": obstacles,
@@ -48,7 +58,7 @@ def inspect_source(
 
 def count_parameters(weights: Mapping[str, Tensor]) -> Dict[str, int]:
     counts = dict.fromkeys((*_KINDS, "other"), 0)
-    for name, tensor in weights.items():
+    for name, tensor in entries_of(weights).items():
         kinds = (kind for kind, parts in _KINDS.items() if parts & set(name.split(".")))
         counts[next(kinds, "other")] += tensor.numel()
     return {"total": sum(counts.values()), **counts}

@@ -1,5 +1,6 @@
 """A checkpoint with fewer or more tokens: its tokenizer and its rows change together."""
 
+from functools import partial
 from typing import Any, Callable, Dict, Sequence, Set
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.weight_names import EMBEDDINGS, OUTPUT_MATRIX
+from allennlp_t5heads.layers.lazy import LazyTensor, LazyWeights, entries_of
 from allennlp_t5heads.modules.encoder_decoder import with_rows
 from allennlp_t5heads.tokenization.extending import extend
 from allennlp_t5heads.tokenization.spec import SPACE
@@ -28,7 +30,10 @@ def trim(checkpoint: Checkpoint, used: Set[int], all_scripts: bool = True) -> Ch
 
     new_ids, rows = {old: new for new, old in enumerate(kept)}, torch.tensor(kept)
     trimmed = _changed(
-        checkpoint, lambda name, matrix: matrix[rows], **_renumbered(model_ids, new_ids)
+        checkpoint,
+        len(kept),
+        lambda _, table: table.read()[rows],
+        **_renumbered(model_ids, new_ids),
     )
     generation = {**checkpoint.generation, **_renumbered(settings, new_ids)}
     return trimmed.replace(tokenizer=restrict(tokenizer, kept), generation=generation)
@@ -45,29 +50,30 @@ def add_tokens(checkpoint: Checkpoint, tokens: Sequence[str]) -> Checkpoint:
     ]
     output = EMBEDDINGS if checkpoint.geometry.tie_word_embeddings else OUTPUT_MATRIX
 
-    def extended(name: str, matrix: Tensor) -> Tensor:
-        rows = with_rows(matrix[:trained], len(new), spellings, is_output=name == output)
-        return torch.cat([rows, matrix[len(new) :]])
+    def extended(name: str, table: LazyTensor) -> Tensor:
+        rows = with_rows(table.read()[:trained], len(new), spellings, is_output=name == output)
+        return torch.cat([rows, table.read(rows=slice(len(new), None))])
 
-    return _changed(checkpoint, extended).replace(tokenizer=new)
+    size = max(len(new), checkpoint.geometry.vocab_size)
+    return _changed(checkpoint, size, extended).replace(tokenizer=new)
 
 
 def with_vocab_size(checkpoint: Checkpoint, size: int) -> Checkpoint:
     """Cuts spare rows, or adds some for tokens that the tokenizer has already."""
-    return _changed(checkpoint, lambda name, matrix: with_rows(matrix, size))
+    return _changed(checkpoint, size, lambda _, table: with_rows(table.read(), size))
 
 
 def _changed(
-    checkpoint: Checkpoint, change: Callable[[str, Tensor], Tensor], **token_ids: int
+    checkpoint: Checkpoint, size: int, change: Callable[[str, LazyTensor], Tensor], **token_ids: int
 ) -> Checkpoint:
-    """Changes each matrix that has a row for every token. Shape: (vocab_size, hidden_size)."""
-    changed = {
-        name: change(name, weight)
-        for name, weight in checkpoint.weights.items()
-        if name.endswith((EMBEDDINGS, OUTPUT_MATRIX))
-    }
-    geometry = checkpoint.geometry.replace(vocab_size=len(changed[EMBEDDINGS]), **token_ids)
-    return checkpoint.replace(geometry=geometry, weights={**checkpoint.weights, **changed})
+    """Each matrix with a row for every token becomes [size, hidden_size], as it is read."""
+    weights = entries_of(checkpoint.weights)
+    for name, table in weights.items():
+        if name.endswith((EMBEDDINGS, OUTPUT_MATRIX)):
+            shape = (size, *table.shape[1:])
+            weights[name] = LazyTensor(shape, table.dtype, partial(change, name, table))
+    geometry = checkpoint.geometry.replace(vocab_size=size, **token_ids)
+    return checkpoint.replace(geometry=geometry, weights=LazyWeights(weights))
 
 
 def _holds_ids(generation_key: str) -> bool:

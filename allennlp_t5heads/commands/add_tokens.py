@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not args.tokens and not args.data:
         raise InputError("Say what to add: --tokens TOKEN..., --data FILE..., or both.")
-    old = read_checkpoint(args.model)
+    old = read_checkpoint(args.model, lazy=True)
     wanted = [_UNESCAPED.get(token, token) for token in args.tokens]
     missing = missing_characters(extend(old.tokenizer, wanted), vocabulary_options.all_texts(args))
     new = add_tokens(old, wanted + missing)

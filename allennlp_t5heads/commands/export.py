@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    checkpoint = read_checkpoint(args.archive)
+    checkpoint = read_checkpoint(args.archive, lazy=True)
     if args.adapter:
         write_adapter(checkpoint, args.folder, args.force)
     else:

@@ -86,11 +86,13 @@ def operate(
     with new_file(args.archive, args.force, inputs(args, old)) as file:
         calibration, held_out = read_examples(args, old).split()
         new = operation(old, calibration)
-        before, after = measures(old, held_out), measures(new, held_out)
+        after, geometry = measures(new, held_out), new.geometry
         write_archive(new, file)
+        del new  # before the old model is read again
+        before = measures(old, held_out)
     lost_layers = any(after[key] < before[key] for key in ("encoder_layers", "decoder_layers"))
     # The layers that remain have new numbers, so the old ones would name the wrong heads.
-    remaining = set(all_heads((old if lost_layers else new).geometry))
+    remaining = set(all_heads(old.geometry if lost_layers else geometry))
     removed = [head for head in all_heads(old.geometry) if head not in remaining]
     report = {
         "archive": str(args.archive),

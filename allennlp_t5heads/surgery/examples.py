@@ -22,7 +22,6 @@ from typing import (
 
 import torch
 from allennlp.common import Params
-from allennlp.common.checks import check_for_gpu
 from allennlp.common.util import int_to_device
 from torch import Tensor
 from tqdm import tqdm
@@ -31,6 +30,7 @@ from allennlp_t5heads.answers import answers, questions
 from allennlp_t5heads.attention.site import Probe
 from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.checkpoints.stored_config import check_keys
+from allennlp_t5heads.compat.devices import require_device
 from allennlp_t5heads.data.frames import is_frame
 from allennlp_t5heads.data.pairs import Pair, Prompt
 from allennlp_t5heads.data.reader import T5HeadsReader
@@ -94,7 +94,7 @@ class Examples:
     ) -> None:
         if min(max_pairs, batch_size) < 1:
             raise InputError("max_pairs and batch_size must be at least 1.")
-        check_for_gpu(cuda_device)
+        require_device(cuda_device)
         self.batch_size, self.device = batch_size, int_to_device(cuda_device)
         self._fingerprint = checkpoint.tokenizer.fingerprint
         self.targets_are_outputs = False
@@ -167,7 +167,7 @@ class Examples:
                 f"The examples were made with another tokenizer than that of {checkpoint.name}. "
                 "Make them again from this checkpoint."
             )
-        return checkpoint.build().eval().requires_grad_(False).to(self.device)
+        return checkpoint.build(device=self.device).eval().requires_grad_(False).to(self.device)
 
     def groups(self, size: int) -> Iterator["Examples"]:
         """Groups of `size` different pairs at most, round and round the data without end."""
@@ -175,9 +175,17 @@ class Examples:
         while True:
             yield self._with(list(itertools.islice(endless, min(size, len(self)))))
 
-    def batches(self, description: Optional[str] = None) -> Iterator[Batch]:
-        """Batches of similar length, with a progress bar if there is a `description`."""
-        groups = by_length([len(s) + len(t) for s, t in self.pairs], self.batch_size)
+    def batches(
+        self, description: Optional[str] = None, most_tokens: float = math.inf
+    ) -> Iterator[Batch]:
+        """Batches of similar length, with a progress bar if there is a `description`.
+
+        One of more than `most_tokens` is divided, down to single pairs.
+        """
+        lengths, groups = [len(s) + len(t) for s, t in self.pairs], []
+        for rows in by_length(lengths, self.batch_size):
+            parts = min(max(math.ceil(len(rows) * lengths[rows[0]] / most_tokens), 1), len(rows))
+            groups += [rows[first::parts] for first in range(parts)]
         for rows in groups if description is None else progress(groups, description, len(groups)):
             sides = zip(*(self.pairs[row] for row in rows))
             yield Batch(*(Tokens.padded(side, self.device) for side in sides))

@@ -1,5 +1,6 @@
 """Finding and counting a model's attentions and heads, and putting new tensors in their place."""
 
+import copy
 from typing import Dict, List, Mapping, NamedTuple, Tuple
 
 import torch
@@ -7,15 +8,17 @@ from torch import Tensor
 
 from allennlp_t5heads.attention.base import HeadAttention
 from allennlp_t5heads.checkpoints import Checkpoint
+from allennlp_t5heads.checkpoints.footprint import cached_values
 from allennlp_t5heads.checkpoints.inspection import count_parameters
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import SITES, Geometry
+from allennlp_t5heads.layers.lazy import LazyWeights, entries_of
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 Place = Tuple[str, int]  # an attention's site and layer
 Tensors = Dict[str, Tensor]  # one attention's, under names such as "query.weight"
 
-_FLOAT32_BYTES = 4
+FLOAT32_BYTES = 4
 _PATHS = {
     "encoder": "encoder.blocks.{}.layer.0.self_attention",
     "decoder": "decoder.blocks.{}.layer.0.self_attention",
@@ -52,13 +55,26 @@ def blank_attentions(geometry: Geometry) -> Dict[Place, HeadAttention]:
     return attentions_of(EncoderDecoder.from_geometry(geometry, initialize=False))
 
 
+def stored_attentions(checkpoint: Checkpoint) -> Dict[Place, HeadAttention]:
+    """Blank ones, which `tensors_at` has the weights of."""
+    checkpoint.build(device="meta")  # names a missing or odd tensor, and reads none
+    return blank_attentions(checkpoint.geometry)
+
+
+def tensors_at(checkpoint: Checkpoint, place: Place) -> Tensors:
+    path, weights = _PATHS[place[0]].format(place[1]) + ".", checkpoint.weights
+    return {name[len(path) :]: weights[name] for name in weights if name.startswith(path)}
+
+
 def with_attentions(
     checkpoint: Checkpoint, geometry: Geometry, changed: Mapping[Place, Tensors]
 ) -> Checkpoint:
-    weights = dict(checkpoint.weights)
-    for (site, layer), tensors in changed.items():
-        path = _PATHS[site].format(layer)
-        weights.update({f"{path}.{name}": tensor.contiguous() for name, tensor in tensors.items()})
+    new = {
+        f"{_PATHS[site].format(layer)}.{name}": tensor.contiguous()
+        for (site, layer), tensors in changed.items()
+        for name, tensor in tensors.items()
+    }
+    weights = LazyWeights({**entries_of(checkpoint.weights), **new})
     return checkpoint.replace(geometry=geometry, weights=weights)
 
 
@@ -67,19 +83,24 @@ def attention_type(geometry: Geometry, site: str) -> str:
 
 
 @torch.no_grad()
-def attends_alike(old: HeadAttention, new: HeadAttention, tensors: Tensors) -> bool:
-    """Whether the heads of `new`, given these tensors, weigh some random states as in `old`.
+def attends_alike(
+    old: HeadAttention, old_tensors: Tensors, new: HeadAttention, new_tensors: Tensors
+) -> bool:
+    """Whether two blank attentions, given these tensors, weigh some random states alike.
 
     A user's attention may depend on the number or size of its heads in ways that no shape shows.
     """
-    if any(tensors[name].shape != blank.shape for name, blank in new.state_dict().items()):
+    if any(new_tensors[name].shape != blank.shape for name, blank in new.state_dict().items()):
         return False
-    new.load_state_dict(tensors)
     shape = (1, min(8, old.max_positions), old.hidden_size)
     states = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    before, after = (
-        attention.eval()(states, output_attentions=True).attention_probs for attention in (old, new)
-    )
+
+    def weights_of(blank: HeadAttention, tensors: Tensors) -> Tensor:
+        attention = copy.deepcopy(blank).eval()  # A blank takes no memory until it is filled.
+        attention.load_state_dict(tensors)
+        return attention(states, output_attentions=True).attention_probs
+
+    before, after = weights_of(old, old_tensors), weights_of(new, new_tensors)
     kept = [old.heads.index(head) for head in new.heads]
     return torch.allclose(before[:, kept], after, rtol=1e-3, atol=1e-3)
 
@@ -93,12 +114,6 @@ def unsupported(geometry: Geometry, site: str, operation: str, reason: str) -> I
 def sizes_of(checkpoint: Checkpoint) -> Dict[str, int]:
     """What surgery saves. The cache is in float32, for one source token and one output token."""
     geometry, parameters = checkpoint.geometry, count_parameters(checkpoint.weights)
-    cached = sum(
-        getattr(attention, part).out_features
-        for (site, _), attention in blank_attentions(geometry).items()
-        for part in ("key", "value")
-        if site != "encoder" and hasattr(attention, part)
-    )
     return {
         "num_heads": len(all_heads(geometry)),
         "head_size": geometry.attention_head_size,
@@ -108,5 +123,5 @@ def sizes_of(checkpoint: Checkpoint) -> Dict[str, int]:
         "feedforward_size": geometry.feedforward_size,
         "attention_parameters": parameters["attention"],
         "parameters": parameters["total"],
-        "cache_bytes": cached * _FLOAT32_BYTES,
+        "cache_bytes": cached_values(checkpoint.build(device="meta")) * FLOAT32_BYTES,
     }

@@ -1,7 +1,7 @@
 """Sums over a model's activations, which are never kept, and least squares on those sums."""
 
-from collections import defaultdict
-from typing import Any, Callable, Dict, Iterator, List, Tuple
+from functools import partial
+from typing import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +12,8 @@ from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.layout import Layout
 from allennlp_t5heads.surgery.examples import Examples
-from allennlp_t5heads.surgery.heads import Place, attentions_of
-
-# One attention's sums over real tokens, in float64 on the CPU:
-#   "tokens"        []                how many queries there were
-#   "outputs"       [H · dv, H · dv]  products of what the output projection reads
-#   "queries"       [H, dk, dk]       products of the queries, if asked for
-#   "keys"          [H, dk, dk]       products of the keys, if asked for
-#   "normed values" [2, H]            in a gated attention, their means and mean squares
-Moments = Dict[str, Tensor]
+from allennlp_t5heads.surgery.heads import Place, stored_attentions
+from allennlp_t5heads.surgery.passes import Measured, Moments, Sums, warn_if_too_wide
 
 _LEAST_TOKENS = 4  # for each of a head's dimensions
 _RIDGES = torch.logspace(-5, 2, 15, dtype=torch.float64).unsqueeze(1)
@@ -28,67 +21,52 @@ _RIDGES = torch.logspace(-5, 2, 15, dtype=torch.float64).unsqueeze(1)
 _TOKENS_PER_SAMPLE = 2
 
 
-@torch.no_grad()
 def measure_moments(
-    checkpoint: Checkpoint, examples: Examples, with_energies: bool = False
-) -> Dict[Place, Moments]:
-    _require_enough(checkpoint, examples)
-    module = examples.load(checkpoint)
-    attentions = attentions_of(module)
-    sums: Dict[Place, Dict[str, Any]] = {place: defaultdict(float) for place in attentions}
+    checkpoint: Checkpoint,
+    examples: Examples,
+    places: Iterable[Place],
+    with_outputs: bool = True,
+    with_energies: bool = False,
+) -> Measured:
+    """An attention's moments are:
 
-    def add(record: HeadRecord) -> None:
-        total, (queries, keys, values) = sums[record.site, record.layer], record.projected
+    "tokens"        []                how many queries there were
+    "outputs"       [H · dv, H · dv]  products of what the output projection reads, if asked for
+    "queries"       [H, dk, dk]       products of the queries, if asked for
+    "keys"          [H, dk, dk]       products of the keys, if asked for
+    "normed values" [2, H]            in a gated attention, their means and mean squares
+    """
+    _require_enough(checkpoint, examples)
+    attentions = stored_attentions(checkpoint)
+    widths = {place: attentions[place].output.in_features * with_outputs for place in places}
+    gated = {place for place in widths if attentions[place].gated}
+    warn_if_too_wide(checkpoint, "attention", max(widths.values()))
+
+    def add(sums: Sums, record: HeadRecord) -> None:
+        total = sums.get((record.site, record.layer))
+        if total is None:
+            return
+        queries, keys, values = record.projected
         total["tokens"] += torch.tensor(len(record.joined))
-        total["outputs"] += record.joined.t() @ record.joined
+        if with_outputs:
+            total["outputs"] += record.joined.t() @ record.joined
         if with_energies and queries is not None:
             total["queries"] += products_by_head(queries.flatten(1), len(record.heads))
         if with_energies and keys is not None:
             # A softmax cannot see what all the keys of a sentence have in common.
             rows = _centred(keys.flatten(1), record.keys) if record.softmax else keys.flatten(1)
             total["keys"] += products_by_head(rows, len(record.heads))
-        if attentions[record.site, record.layer].gated:
+        if (record.site, record.layer) in gated:
             normed = F.layer_norm(F.gelu(values), values.shape[1:])
             total["normed values"] += torch.stack([normed, normed.square()]).mean(3).sum(1)
 
-    for batch in examples.batches("Measuring"):
-        batch.decode(module, add)
-    return {
-        place: {name: finite(tensor, checkpoint) for name, tensor in total.items()}
-        for place, total in sums.items()
-    }
-
-
-def output_gradients(
-    checkpoint: Checkpoint, examples: Examples, description: str
-) -> Iterator[Tuple[HeadRecord, Tensor]]:
-    """For each batch and attention: its record, and the summed loss's gradient at `joined`."""
-    module = examples.load(checkpoint)
-    records: List[HeadRecord] = []
-
-    def keep(record: HeadRecord) -> None:
-        record.joined.requires_grad_()  # The weights are frozen, so a gradient starts from here.
-        records.append(record)
-
-    for batch in examples.batches(description):
-        with torch.enable_grad():
-            loss = batch.loss(module, keep)
-        yield from zip(records, torch.autograd.grad(loss, [each.joined for each in records]))
-        records.clear()
+    return Measured(checkpoint, examples, widths, lambda module, sums: partial(add, sums))
 
 
 def products_by_head(rows: Tensor, heads: int) -> Tensor:
     """From [tokens, H · size] to the summed outer products of each head, [H, size, size]."""
     by_head = rows.unflatten(1, (heads, -1)).transpose(0, 1)
     return by_head.mT @ by_head
-
-
-def finite(measured: Tensor, checkpoint: Checkpoint) -> Tensor:
-    """A checked measurement, in float64 on the CPU."""
-    measured = measured.cpu().double()
-    if not measured.isfinite().all():
-        raise InputError(f"{checkpoint.name} computes numbers that are not finite on this data.")
-    return measured
 
 
 def _require_enough(checkpoint: Checkpoint, examples: Examples) -> None:

@@ -17,21 +17,20 @@ from allennlp_t5heads.surgery.heads import (
     Place,
     Tensors,
     attends_alike,
-    attentions_of,
     blank_attentions,
     heads_by_place,
+    stored_attentions,
+    tensors_at,
     unsupported,
     with_attentions,
 )
 from allennlp_t5heads.surgery.moments import (
-    Moments,
     correction,
-    finite,
     inverse_scales,
     measure_moments,
-    output_gradients,
     products_by_head,
 )
+from allennlp_t5heads.surgery.passes import Measured, Moments, finite, output_gradients
 
 Kept = Dict[Place, List[int]]
 
@@ -73,20 +72,21 @@ def prune_heads(
     if (fraction is None) == (heads is None):
         raise InputError("Give either a fraction of the heads to remove, or a list of them.")
     geometry = checkpoint.geometry
-    kept = _without(geometry, heads or ())
-    if fraction is not None:
-        rounds = _round_sizes(kept, fraction)
-    elif kept == heads_by_place(geometry):
-        raise InputError("The list of heads to remove is empty.")
-    _check_prunable(checkpoint, kept if heads else {p: h[-1:] for p, h in kept.items()})
-    moments = measure_moments(checkpoint, examples)
-    pruned = _cut(checkpoint, kept, moments)
-    if fraction is not None:
-        samples = examples.groups(_ROUND_PAIRS)
-        for number, (count, sample) in enumerate(zip(rounds, samples), start=1):
-            sensitivities = _sensitivities(pruned, sample, f"Round {number} of {len(rounds)}")
-            kept = _without_cheapest(count, pruned.geometry, geometry, moments, sensitivities)
-            pruned = _cut(checkpoint, kept, moments)
+    present, kept = heads_by_place(geometry), _without(geometry, heads or ())
+    if fraction is None:
+        changing = [place for place in kept if kept[place] != present[place]]
+        if not changing:
+            raise InputError("The list of heads to remove is empty.")
+        _check_prunable(checkpoint, kept)
+        return _cut(checkpoint, kept, measure_moments(checkpoint, examples, changing))
+    rounds = _round_sizes(kept, fraction)
+    _check_prunable(checkpoint, {place: own[-1:] for place, own in kept.items()})
+    pruned, measured = checkpoint, measure_moments(checkpoint, examples, present)
+    for number, (count, sample) in enumerate(zip(rounds, examples.groups(_ROUND_PAIRS)), start=1):
+        sensitivities = _sensitivities(pruned, sample, f"Round {number} of {len(rounds)}")
+        del pruned  # Each round refits the original, so this one's tensors can make room.
+        kept = _without_cheapest(count, kept, geometry, measured, sensitivities)
+        pruned = _cut(checkpoint, kept, measured)
     return pruned
 
 
@@ -127,9 +127,10 @@ def _round_sizes(present: Kept, fraction: float) -> List[int]:
 
 
 def _check_prunable(checkpoint: Checkpoint, kept: Kept) -> None:
-    geometry, attentions = checkpoint.geometry, attentions_of(checkpoint.build())
+    geometry, attentions = checkpoint.geometry, stored_attentions(checkpoint)
     for place, new in blank_attentions(_keeping(geometry, kept)).items():
-        if not attends_alike(attentions[place], new, _sliced(attentions[place], new)):
+        old, tensors = attentions[place], tensors_at(checkpoint, place)
+        if not attends_alike(old, tensors, new, _sliced(old, tensors, new)):
             reason = (
                 "its heads attend differently once others are gone. Let it take their numbers "
                 "from self.heads, and keep each per-head tensor along one axis."
@@ -147,48 +148,58 @@ def _sensitivities(pruned: Checkpoint, examples: Examples, description: str) -> 
 
 def _without_cheapest(
     count: int,
-    current: Geometry,
+    current: Kept,
     original: Geometry,
-    moments: Dict[Place, Moments],
+    measured: Measured,
     sensitivities: Dict[Place, Tensor],
 ) -> Kept:
     """Remove one head at a time, so that two heads cannot each count on the other to stand in."""
-    kept = heads_by_place(current)
-
-    def costs_at(place: Place) -> Tensor:
-        columns = _columns(original.heads_at(*place), kept[place], original.value_size)
-        rows = [current.heads_at(*place).index(head) for head in kept[place]]
-        outputs = moments[place]["outputs"][columns][:, columns] / moments[place]["tokens"]
-        return _costs(outputs, sensitivities[place][rows])
-
-    costs = {place: costs_at(place) for place in kept}
+    queues = {}
+    for place, moments in measured:
+        columns = _columns(original.heads_at(*place), current[place], original.value_size)
+        outputs = moments["outputs"][columns][:, columns] / moments["tokens"]
+        queues[place] = _removals(outputs, sensitivities[place], current[place], count)
+    kept = {place: list(heads) for place, heads in current.items()}
     for _ in range(count):
-        place = min((p for p in kept if len(kept[p]) > 1), key=lambda p: float(costs[p].min()))
-        del kept[place][int(costs[place].argmin())]
-        costs[place] = costs_at(place)
+        place = min(filter(queues.get, kept), key=lambda place: queues[place][0][0])
+        kept[place].remove(queues[place].pop(0)[1])
     return kept
 
 
-def _costs(outputs: Tensor, sensitivities: Tensor) -> Tensor:
-    """The loss that each head's removal would add after refitting, to second order: [H].
+def _removals(
+    outputs: Tensor, sensitivities: Tensor, heads: List[int], most: int
+) -> List[Tuple[float, int]]:
+    """The order in which an attention would lose its heads but one: each one's cost and number.
 
-    Refitting restores the part of a head's output that the other heads predict. The products of
-    the remainder are the inverse of the head's own block in the inverse of `outputs`.
+    The cost is the loss that a removal adds after refitting, to second order. Refitting restores
+    the part of a head's output that the other heads predict. The products of the remainder are the
+    inverse of the head's own block in the inverse of `outputs`.
     """
-    heads, size, _ = sensitivities.shape
-    scales = inverse_scales(outputs)
+    size, scales = sensitivities.size(1), inverse_scales(outputs)
     inverse = (scales * outputs * scales.t() + _COST_RIDGE * torch.eye(len(outputs))).inverse()
-    blocks = inverse.reshape(heads, size, heads, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-    spreads = outputs.diagonal().sqrt().view(heads, size, 1)
-    return (spreads * blocks.inverse() * spreads.mT * sensitivities).sum((1, 2))
+    spreads = outputs.diagonal().sqrt().view(-1, size, 1)
+    weights = spreads * spreads.mT * sensitivities  # Shape: [H, dv, dv]
+    left, removals = list(range(len(heads))), []
+    for _ in range(min(most, len(heads) - 1)):
+        by_head = inverse.unflatten(0, (-1, size)).unflatten(2, (-1, size))
+        remainders = by_head.diagonal(dim1=0, dim2=2).permute(2, 0, 1)[left].inverse()
+        costs = (remainders * weights[left]).sum((1, 2))
+        cheapest = int(costs.argmin())
+        gone = left.pop(cheapest)
+        removals.append((float(costs[cheapest]), heads[gone]))
+        # This leaves the inverse of the products of the other heads, with zeros for this one.
+        rows = inverse[gone * size : (gone + 1) * size].clone()
+        inverse.addmm_(rows.t(), remainders[cheapest] @ rows, alpha=-1)
+    return removals
 
 
-def _cut(checkpoint: Checkpoint, kept: Kept, moments: Dict[Place, Moments]) -> Checkpoint:
-    geometry, attentions = _keeping(checkpoint.geometry, kept), attentions_of(checkpoint.build())
+def _cut(checkpoint: Checkpoint, kept: Kept, measured: Measured) -> Checkpoint:
+    geometry = _keeping(checkpoint.geometry, kept)
+    old, new = stored_attentions(checkpoint), blank_attentions(geometry)
     changed = {
-        place: _refitted(attentions[place], new, moments[place])
-        for place, new in blank_attentions(geometry).items()
-        if new.heads != attentions[place].heads
+        place: _refitted(old[place], tensors_at(checkpoint, place), new[place], moments)
+        for place, moments in measured
+        if new[place].heads != old[place].heads
     }
     return with_attentions(checkpoint, geometry, changed)
 
@@ -198,9 +209,9 @@ def _keeping(geometry: Geometry, kept: Kept) -> Geometry:
     return geometry.replace(kept_heads=layers)
 
 
-def _sliced(old: HeadAttention, new: HeadAttention) -> Tensors:
+def _sliced(old: HeadAttention, stored: Tensors, new: HeadAttention) -> Tensors:
     """The kept heads' part of each tensor. The axis that is shorter in `new` runs over heads."""
-    tensors, blanks = dict(old.state_dict()), new.state_dict()
+    tensors, blanks = dict(stored), new.state_dict()
     for name, tensor in tensors.items():
         for axis, (length, new_length) in enumerate(zip(tensor.shape, blanks[name].shape)):
             if length != new_length:
@@ -209,10 +220,10 @@ def _sliced(old: HeadAttention, new: HeadAttention) -> Tensors:
     return tensors
 
 
-def _refitted(old: HeadAttention, new: HeadAttention, moments: Moments) -> Tensors:
-    tensors = _sliced(old, new)
+def _refitted(old: HeadAttention, stored: Tensors, new: HeadAttention, moments: Moments) -> Tensors:
+    tensors = _sliced(old, stored, new)
     columns = _columns(old.heads, new.heads, old.value_head_size)
-    lost = old.output.weight.detach().index_fill(1, columns, 0)
+    lost = stored["output.weight"].index_fill(1, columns, 0)
     tensors["output.weight"] += correction(lost, moments, lambda rows: rows[:, columns])
     if old.gated:
         # The norm spans all heads. Its gain and offset give the kept ones their usual level back.

@@ -5,7 +5,7 @@ matrix. A smaller head replaces each product by one of lower rank. That takes a 
 [2, H, new size, old size]: one for each factor.
 """
 
-from typing import Dict, Optional
+from typing import Dict, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -19,13 +19,16 @@ from allennlp_t5heads.surgery.heads import (
     Place,
     Tensors,
     attends_alike,
-    attentions_of,
     blank_attentions,
+    heads_by_place,
+    stored_attentions,
+    tensors_at,
     unsupported,
     with_attentions,
 )
 from allennlp_t5heads.surgery.matching import match_weights
-from allennlp_t5heads.surgery.moments import Moments, correction, measure_moments, products_by_head
+from allennlp_t5heads.surgery.moments import correction, measure_moments, products_by_head
+from allennlp_t5heads.surgery.passes import Moments
 
 # The tensors of each product's two factors, with the axis along which their heads lie.
 _ENERGY_FACTORS = (
@@ -45,41 +48,49 @@ def resize_heads(
 
     A size that stays or grows is exact, and does not use the examples.
     """
-    before, attentions = checkpoint.geometry, attentions_of(checkpoint.build())
+    before, attentions = checkpoint.geometry, stored_attentions(checkpoint)
     after = before.replace(
         attention_head_size=head_size,
         value_head_size=None if value_size == head_size else value_size,
     )
-    _check_resizable(before, after, attentions)
-    keys_shrink = head_size < before.attention_head_size
-    values_shrink = after.value_size < before.value_size
-    if keys_shrink or values_shrink:
-        moments = measure_moments(checkpoint, examples, with_energies=keys_shrink)
-    energy_maps = {}
-    if keys_shrink:
-        starts = {
-            place: _energy_maps(attention, moments[place])
-            for place, attention in attentions.items()
-            if "queries" in moments[place]
-        }
-        energy_maps = match_weights(checkpoint, examples, starts, head_size)
+    _check_resizable(checkpoint, after, attentions)
+    starts, values = _fitted(checkpoint, examples, after)
+    energy_maps = match_weights(checkpoint, examples, starts, head_size) if starts else {}
 
     changed, generator = {}, torch.Generator().manual_seed(0)
     for place, new in blank_attentions(after).items():
-        old = attentions[place]
-        tensors = changed[place] = _rescaled(old, new)
+        old, stored = attentions[place], tensors_at(checkpoint, place)
+        tensors = changed[place] = _rescaled(old, {**stored, **values.pop(place, {})}, new)
         if place in energy_maps:
             _apply(tensors, _ENERGY_FACTORS, _balanced(energy_maps[place]))
-        if values_shrink:
-            _shrink_values(tensors, moments[place], len(old.heads), after.value_size)
         _grow(tensors, _ENERGY_FACTORS, len(old.heads), head_size, generator)
         _grow(tensors, _VALUE_FACTORS, len(old.heads), after.value_size, generator)
     return with_attentions(checkpoint, after, changed)
 
 
+def _fitted(
+    checkpoint: Checkpoint, examples: Examples, after: Geometry
+) -> Tuple[Dict[Place, Tensor], Dict[Place, Tensors]]:
+    """Where they shrink: the maps that queries and keys start from, and the values' new tensors."""
+    before, heads = checkpoint.geometry, heads_by_place(checkpoint.geometry)
+    keys_shrink = after.attention_head_size < before.attention_head_size
+    values_shrink = after.value_size < before.value_size
+    if not (keys_shrink or values_shrink):
+        return {}, {}
+    starts, values = {}, {}
+    for place, moments in measure_moments(checkpoint, examples, heads, values_shrink, keys_shrink):
+        stored = tensors_at(checkpoint, place)
+        if "queries" in moments:
+            starts[place] = _energy_maps(stored, moments)
+        if values_shrink:
+            values[place] = _smaller_values(stored, moments, len(heads[place]), after.value_size)
+    return starts, values
+
+
 def _check_resizable(
-    before: Geometry, after: Geometry, attentions: Dict[Place, HeadAttention]
+    checkpoint: Checkpoint, after: Geometry, attentions: Dict[Place, HeadAttention]
 ) -> None:
+    before = checkpoint.geometry
     size, largest = before.attention_head_size, _LARGEST_GROWTH * before.hidden_size
     if max(after.attention_head_size, after.value_size) > largest:
         raise InputError(f"A head of this model can have a size of at most {largest}.")
@@ -97,10 +108,10 @@ def _check_resizable(
     maps = torch.eye(2 * size, size).flip(0) * torch.stack([stretches, 1 / stretches])[:, None]
     trial = before.replace(attention_head_size=2 * size, value_head_size=before.value_size)
     for (site, layer), new in blank_attentions(trial).items():
-        old = attentions[site, layer]
-        tensors = _rescaled(old, new)
+        old, stored = attentions[site, layer], tensors_at(checkpoint, (site, layer))
+        tensors = _rescaled(old, stored, new)
         _apply(tensors, _ENERGY_FACTORS, maps.unsqueeze(1).expand(-1, len(old.heads), -1, -1))
-        if not attends_alike(old, new, tensors):
+        if not attends_alike(old, stored, new, tensors):
             reason = (
                 "its weights depend on the head size by more than the products of queries and "
                 f"keys. Give --head-size {size} and --value-size to resize the values alone."
@@ -108,22 +119,23 @@ def _check_resizable(
             raise unsupported(before, site, "given another head size", reason)
 
 
-def _rescaled(old: HeadAttention, new: HeadAttention) -> Tensors:
+def _rescaled(old: HeadAttention, stored: Tensors, new: HeadAttention) -> Tensors:
     """The old tensors, making up for a scale of the energies that depends on the head size."""
     ratio = old.scale / new.scale if old.softmax else 1.0
     scaled = (*_ENERGY_FACTORS[0], "stored_energies")
-    return {name: t * ratio if name in scaled else t for name, t in old.state_dict().items()}
+    return {name: t * ratio if name in scaled else t for name, t in stored.items()}
 
 
-def _energy_maps(attention: HeadAttention, moments: Moments) -> Tensor:
+def _energy_maps(stored: Tensors, moments: Moments) -> Tensor:
     keys = moments.get("keys", torch.zeros_like(moments["queries"])) / moments["tokens"]
-    table = attention.state_dict().get("relative_keys.weight")
+    table = stored.get("relative_keys.weight")
     if table is not None:  # Its rows are keys too, one for each offset.
         keys = keys + products_by_head(table - table.mean(0), len(keys)) / len(table)
     return _ordered_maps(moments["queries"] / moments["tokens"], keys)
 
 
-def _shrink_values(tensors: Tensors, moments: Moments, heads: int, size: int) -> None:
+def _smaller_values(stored: Tensors, moments: Moments, heads: int, size: int) -> Tensors:
+    tensors = {name: stored[name] for axes in _VALUE_FACTORS for name in axes if name in stored}
     old_output = tensors["output.weight"]
     joined = moments["outputs"].unflatten(0, (heads, -1)).unflatten(2, (heads, -1))
     outputs = joined.diagonal(dim1=0, dim2=2).permute(2, 0, 1)  # Shape: [H, dv, dv]
@@ -132,6 +144,7 @@ def _shrink_values(tensors: Tensors, moments: Moments, heads: int, size: int) ->
     _apply(tensors, _VALUE_FACTORS, maps)
     lost = old_output - _mapped(tensors["output.weight"], 1, maps[1].mT)
     tensors["output.weight"] += correction(lost, moments, lambda rows: _mapped(rows, 1, maps[1]))
+    return tensors
 
 
 def _ordered_maps(first: Tensor, second: Tensor) -> Tensor:
@@ -175,4 +188,4 @@ def _grow(
             by_head = tensors[name].movedim(axes[name], -1).unflatten(-1, (heads, -1))
             added = torch.randn(*by_head.shape[:-1], size - by_head.size(-1), generator=generator)
             grown = torch.cat([by_head, added * noise * by_head.square().mean().sqrt()], -1)
-            tensors[name] = grown.flatten(-2).movedim(-1, axes[name])
+            tensors[name] = grown.flatten(-2).movedim(-1, axes[name]).contiguous()

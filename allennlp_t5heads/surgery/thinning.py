@@ -1,7 +1,7 @@
 """Fewer layers, and fewer neurons in each feed-forward."""
 
 import re
-from collections import defaultdict
+from functools import partial
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 import torch
@@ -10,15 +10,19 @@ from torch import Tensor, nn
 from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
-from allennlp_t5heads.modules.block import FeedForward
+from allennlp_t5heads.layers.lazy import LazyWeights, entries_of
+from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.surgery.examples import Examples, progress
-from allennlp_t5heads.surgery.moments import Moments, correction, finite
+from allennlp_t5heads.surgery.heads import Place, Tensors
+from allennlp_t5heads.surgery.moments import correction
+from allennlp_t5heads.surgery.passes import Measured, Sums, finite, warn_if_too_wide
 from allennlp_t5heads.surgery.resizing import resize_heads
 
 _LAYER_SHARE, _LEAST_LAYER_PAIRS = 8, 16  # Each layer's absence is tried on one pair in so many.
 _ROUND_SHARE = 8  # One neuron in so many goes before the whole inverse is updated.
 _COST_RIDGE = 0.01
 _POSITION_BIAS = "relative_attention_bias"
+_STACKS = ("encoder", "decoder")
 
 
 class Sizes(NamedTuple):
@@ -69,38 +73,42 @@ def resize_layers(
 ) -> Checkpoint:
     """The checkpoint without the layers and neurons that it misses least on the examples."""
     sizes = Sizes.of(checkpoint.geometry, encoder_layers, decoder_layers, feedforward_size)
+    width, count = checkpoint.geometry.feedforward_size, sizes.feedforward_size
+    if count < width:
+        warn_if_too_wide(checkpoint, "feed-forward", width)
     few = next(examples.groups(max(len(examples) // _LAYER_SHARE, _LEAST_LAYER_PAIRS)))
-    for stack, count in zip(("encoder", "decoder"), sizes):
-        if count < checkpoint.geometry.num_layers(stack):
-            checkpoint = _fewer_layers(checkpoint, few, stack, count)
-    if sizes.feedforward_size == checkpoint.geometry.feedforward_size:
+    for stack, depth in zip(_STACKS, sizes):
+        if depth < checkpoint.geometry.num_layers(stack):
+            checkpoint = with_layers(
+                checkpoint, stack, _dearest_layers(checkpoint, few, stack, depth)
+            )
+    if count == width:
         return checkpoint
-    weights = dict(checkpoint.weights)
-    for path, moments in _neuron_moments(checkpoint, examples).items():
-        output = weights[f"{path}.wo.weight"]
-        kept = _dearest_neurons(output, moments["outputs"], sizes.feedforward_size)
-        _keep_neurons(weights, path, kept)
+    changed, widths = {}, dict.fromkeys(_feedforwards(checkpoint.geometry), width)
+    for place, moments in Measured(checkpoint, examples, widths, _watch_neurons):
+        name = f"{_path(place)}.wo.weight"
+        output = checkpoint.weights[name]
+        kept = _dearest_neurons(output, moments["outputs"], count)
+        changed.update(_kept_neurons(checkpoint, place, kept))
         if refit:
             lost = output.index_fill(1, kept, 0)
-            weights[f"{path}.wo.weight"] += correction(lost, moments, lambda m, k=kept: m[:, k])  # type: ignore[misc]
-    geometry = checkpoint.geometry.replace(feedforward_size=sizes.feedforward_size)
-    return checkpoint.replace(geometry=geometry, weights=weights)
+            changed[name] += correction(lost, moments, lambda m, k=kept: m[:, k])  # type: ignore[misc]
+    return _with_neurons(checkpoint, changed, count)
 
 
 def cut_to(checkpoint: Checkpoint, sizes: Sizes) -> Checkpoint:
     """Its first layers and neurons: a model that is good only for timing."""
-    for stack, count in zip(("encoder", "decoder"), sizes):
+    for stack, count in zip(_STACKS, sizes):
         checkpoint = with_layers(checkpoint, stack, list(range(count)))
-    weights = dict(checkpoint.weights)
-    for path in _feedforwards(checkpoint.build()):
-        _keep_neurons(weights, path, torch.arange(sizes.feedforward_size))
-    geometry = checkpoint.geometry.replace(feedforward_size=sizes.feedforward_size)
-    return checkpoint.replace(geometry=geometry, weights=weights)
+    changed = {}
+    for place in _feedforwards(checkpoint.geometry):
+        changed.update(_kept_neurons(checkpoint, place, torch.arange(sizes.feedforward_size)))
+    return _with_neurons(checkpoint, changed, sizes.feedforward_size)
 
 
 def with_layers(checkpoint: Checkpoint, stack: str, kept: List[int]) -> Checkpoint:
     geometry, weights = checkpoint.geometry, {}
-    for name, tensor in checkpoint.weights.items():
+    for name, tensor in entries_of(checkpoint.weights).items():
         found = re.fullmatch(rf"{stack}\.blocks\.(\d+)\.(.*)", name)
         # Where the layers share a position bias, it belongs to whichever comes first.
         if not found or (geometry.positions == "relative" and _POSITION_BIAS in name):
@@ -112,14 +120,18 @@ def with_layers(checkpoint: Checkpoint, stack: str, kept: List[int]) -> Checkpoi
         for site, layers in (geometry.kept_heads or {}).items()
     }
     changes = {f"num_{stack}_layers": len(kept), "kept_heads": heads or None}
-    return checkpoint.replace(geometry=geometry.replace(**changes), weights=weights)
+    return checkpoint.replace(geometry=geometry.replace(**changes), weights=LazyWeights(weights))
 
 
 @torch.no_grad()
-def _fewer_layers(checkpoint: Checkpoint, examples: Examples, stack: str, count: int) -> Checkpoint:
+def _dearest_layers(
+    checkpoint: Checkpoint, examples: Examples, stack: str, count: int
+) -> List[int]:
     """Remove one at a time, each time the one whose absence raises the loss least."""
+    checkpoint = checkpoint.in_memory()  # Every trial is built around the same tensors.
     batches, module = list(examples.batches()), examples.load(checkpoint)
     encoded = [module.encode(*batch.source) if stack == "decoder" else None for batch in batches]
+    del module  # A GPU would hold it beside each trial.
 
     def loss(kept: List[int]) -> float:
         trial = examples.load(with_layers(checkpoint, stack, kept))
@@ -130,31 +142,26 @@ def _fewer_layers(checkpoint: Checkpoint, examples: Examples, stack: str, count:
     rounds = range(len(kept) - count)
     for _ in progress(rounds, f"Choosing the {stack}'s layers", len(rounds)):
         kept = min(([n for n in kept if n != gone] for gone in kept), key=loss)
-    return with_layers(checkpoint, stack, kept)
+    return kept
 
 
-def _feedforwards(module: nn.Module) -> Dict[str, FeedForward]:
-    return {path: part for path, part in module.named_modules() if isinstance(part, FeedForward)}
+def _feedforwards(geometry: Geometry) -> List[Place]:
+    return [(stack, layer) for stack in _STACKS for layer in range(geometry.num_layers(stack))]
 
 
-@torch.no_grad()
-def _neuron_moments(checkpoint: Checkpoint, examples: Examples) -> Dict[str, Moments]:
-    module = examples.load(checkpoint)
-    sums: Dict[nn.Module, Dict[str, Any]] = defaultdict(lambda: defaultdict(float))
+def _path(place: Place) -> str:
+    stack, layer = place
+    return f"{stack}.blocks.{layer}.layer.{1 if stack == 'encoder' else 2}.ff_proj"
 
-    def add(output_layer: nn.Module, inputs: Any) -> None:
+
+def _watch_neurons(module: EncoderDecoder, sums: Sums) -> None:
+    def add(total: Dict[str, Any], output_layer: nn.Module, inputs: Any) -> None:
         (neurons,) = inputs  # Shape: [tokens, feedforward_size]
-        sums[output_layer]["tokens"] += torch.tensor(len(neurons))
-        sums[output_layer]["outputs"] += neurons.t() @ neurons
+        total["tokens"] += torch.tensor(len(neurons))
+        total["outputs"] += neurons.t() @ neurons
 
-    for part in _feedforwards(module).values():
-        part.wo.register_forward_pre_hook(add)
-    for batch in examples.batches("Measuring"):
-        batch.decode(module)
-    return {
-        path: {name: finite(total, checkpoint) for name, total in sums.pop(part.wo).items()}
-        for path, part in _feedforwards(module).items()
-    }
+    for place, total in sums.items():
+        module.get_submodule(f"{_path(place)}.wo").register_forward_pre_hook(partial(add, total))
 
 
 def _dearest_neurons(output: Tensor, products: Tensor, count: int) -> Tensor:
@@ -186,7 +193,13 @@ def _cheapest(output: Tensor, inverse: Tensor, count: int) -> List[int]:
     return gone
 
 
-def _keep_neurons(weights: Dict[str, Tensor], path: str, kept: Tensor) -> None:
-    for name in [name for name in weights if name.startswith(f"{path}.wi")]:
-        weights[name] = weights[name][kept]
-    weights[f"{path}.wo.weight"] = weights[f"{path}.wo.weight"].index_select(1, kept)
+def _kept_neurons(checkpoint: Checkpoint, place: Place, kept: Tensor) -> Tensors:
+    path, weights = _path(place), checkpoint.weights
+    tensors = {name: weights[name][kept] for name in weights if name.startswith(f"{path}.wi")}
+    return {**tensors, f"{path}.wo.weight": weights[f"{path}.wo.weight"].index_select(1, kept)}
+
+
+def _with_neurons(checkpoint: Checkpoint, changed: Tensors, count: int) -> Checkpoint:
+    weights = LazyWeights({**entries_of(checkpoint.weights), **changed})
+    geometry = checkpoint.geometry.replace(feedforward_size=count)
+    return checkpoint.replace(geometry=geometry, weights=weights)

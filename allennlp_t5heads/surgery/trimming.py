@@ -88,9 +88,10 @@ def _unseen_pairs(whole: Checkpoint, paths: Sequence[str], encoding: str, most: 
 def _compare(whole: Checkpoint, trimmed: Checkpoint, pairs: List[Pair], cuda_device: int) -> Trial:
     texts: List[List[str]] = []
     losses, tokens, target_tokens = [], [], 0
+    device = int_to_device(cuda_device)
     for checkpoint in whole, trimmed:
         reader = reader_of(checkpoint).for_prediction()
-        module: EncoderDecoder = checkpoint.build().eval().to(int_to_device(cuda_device))
+        module: EncoderDecoder = checkpoint.build(device=device).eval().to(device)
         scheduler, prompts = Scheduler(module, checkpoint.tokenizer), reader.prompts(pairs, True)
         texts.append([output.text for output in greedy_answers(scheduler, prompts)])
         # A row without a target has the whole model's answer for one.
@@ -102,6 +103,7 @@ def _compare(whole: Checkpoint, trimmed: Checkpoint, pairs: List[Pair], cuda_dev
         losses.append(-sum(answer.outputs[0].score for answer in answers(asked, scheduler.run)))
         tokens.append(sum(len(prompt.ids) + len(ids) for prompt, ids in zip(prompts, targets)))
         target_tokens = target_tokens or sum(map(len, targets))
+        del module, scheduler  # before the next one is read
     changed = [
         {"source": pair.source, "before": before, "after": after}
         for pair, before, after in zip(pairs, *texts)

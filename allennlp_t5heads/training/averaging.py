@@ -1,8 +1,9 @@
 """The element-wise mean of a run's checkpoints."""
 
 import logging
+from functools import partial
 from pathlib import Path
-from typing import Dict, List, Mapping, Sequence
+from typing import List, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from allennlp_t5heads.checkpoints import Checkpoint, open_source
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
+from allennlp_t5heads.layers.lazy import LazyTensor, LazyWeights, entries_of
 from allennlp_t5heads.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -22,7 +24,7 @@ def choose_checkpoints(folder: PathLike, count: int, from_best: bool) -> List[Pa
     if not run.points():
         raise InputError(
             f"{folder} holds no checkpoints such as model_state_e1_b0.th. Give the folder of a "
-            "run that has saved one; those of sharded training cannot be averaged."
+            "run that has saved one."
         )
     points = run.last(count)
     if from_best:
@@ -41,44 +43,42 @@ def choose_checkpoints(folder: PathLike, count: int, from_best: bool) -> List[Pa
 
 
 def average_checkpoints(folder: PathLike, files: Sequence[Path]) -> Checkpoint:
-    """The run's model with the mean of the weights in `files`, which are read one at a time."""
-    weights, others = Mean(), Mean()
+    """The run's model with the mean of the weights in `files`, each taken as it is read."""
     with open_source(folder) as run:
-        for file in files:
-            checkpoint = run.read(file)
-            weights.add(checkpoint.weights, file)
-            others.add(checkpoint.other_weights, file)
-    return checkpoint.replace(weights=weights.result(), other_weights=others.result())
+        saved = {file: run.read(file) for file in files}
+    weights = mean_of({file: own.weights for file, own in saved.items()})
+    others = mean_of({file: own.other_weights for file, own in saved.items()})
+    return saved[files[-1]].replace(weights=weights, other_weights=dict(others))
 
 
-class Mean:
-    """Sums state dicts in float64. Integer tensors, such as counters, keep their last value."""
-
-    def __init__(self) -> None:
-        self._totals: Dict[str, Tensor] = {}
-        self._files: List[Path] = []
-
-    def add(self, state: Mapping[str, Tensor], file: Path) -> None:
-        for name in sorted({*self._totals, *state}) if self._files else ():
-            here = list(state[name].shape) if name in state else "missing"
-            there = list(self._totals[name].shape) if name in self._totals else "missing"
+def mean_of(states: Mapping[Path, Mapping[str, Tensor]]) -> LazyWeights:
+    """Integer tensors, such as counters, keep their last value."""
+    entries = {file: entries_of(state) for file, state in states.items()}
+    (first_file, first), *_ = entries.items()
+    for file, own in entries.items():
+        for name in sorted({*first, *own}):
+            here, there = (list(e[name].shape) if name in e else "missing" for e in (own, first))
             if here != there:
                 raise InputError(
-                    f"{name} is {here} in {file} but {there} in {self._files[0]}. "
+                    f"{name} is {here} in {file} but {there} in {first_file}. "
                     "Only checkpoints of one run can be averaged."
                 )
-        self._files.append(file)
-        for name, tensor in state.items():
-            if not tensor.is_floating_point():
-                self._totals[name] = tensor
-            elif name in self._totals:
-                self._totals[name] += tensor
-            else:
-                self._totals[name] = tensor.to(torch.float64, copy=True)
+    means = {}
+    for name in first:
+        terms = [own[name] for own in entries.values()]
+        mean = LazyTensor(terms[0].shape, torch.float32, partial(_mean, terms))
+        means[name] = mean if terms[0].dtype.is_floating_point else terms[-1]
+    return LazyWeights(means)
 
-    def result(self) -> Dict[str, Tensor]:
-        """The means in float32. Each sum is freed as its mean is made."""
-        for name, total in self._totals.items():
-            if total.is_floating_point():
-                self._totals[name] = total.div_(len(self._files)).float()
-        return self._totals
+
+def _mean(terms: List[LazyTensor]) -> Tensor:
+    """Summed in float64, a few rows at a time."""
+    first, *others = (term.blocks() if term.dim() else iter([term.read()]) for term in terms)
+    mean, done = torch.empty(terms[0].shape), 0
+    for block in first:
+        total = block.to(torch.float64, copy=True)
+        for blocks in others:
+            total += next(blocks)
+        mean.view(-1)[done : done + total.numel()] = total.div_(len(terms)).flatten()
+        done += total.numel()
+    return mean

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from allennlp_t5heads.assembly import assemble
-from allennlp_t5heads.checkpoints import open_model, read_checkpoint, write_folder
+from allennlp_t5heads.checkpoints import export, open_model, read_checkpoint, write_folder
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from support.checkpoint_edits import assert_same_logits, copy_checkpoint, random_checkpoint
@@ -75,6 +75,28 @@ def test_the_command_exports_model_and_tokenizer(tiny_archive, run_allennlp, tmp
     assert theirs(list(SENTENCES))["input_ids"] == tokenizer.encode(SENTENCES)
     assert "already exists" in run_allennlp(*command).stderr
     assert run_allennlp(*command, "--force").returncode == 0
+
+
+@pytest.mark.parametrize("family", ["t5", "t5_v1_1"])
+def test_a_large_model_is_written_in_shards(make_checkpoint, tmp_path, monkeypatch, family):
+    checkpoint, folder = read_checkpoint(make_checkpoint(family)), tmp_path / "export"
+    monkeypatch.setattr(export, "_SHARD_BYTES", 3 * checkpoint.num_parameters)
+    write_folder(checkpoint, folder)
+    assert sorted(file.name for file in folder.glob("*model[-.]*")) == [
+        "model-00001-of-00002.safetensors",
+        "model-00002-of-00002.safetensors",
+        "model.safetensors.index.json",
+        "pytorch_model-00001-of-00002.bin",
+        "pytorch_model-00002-of-00002.bin",
+        "pytorch_model.bin.index.json",
+    ]
+    assert_loads_as(checkpoint.build(), folder)
+    for file in folder.glob("model*"):
+        file.unlink()
+    assert_loads_as(checkpoint.build(), folder)
+    monkeypatch.undo()
+    write_folder(checkpoint, folder, force=True)
+    assert not list(folder.glob("*-of-*"))
 
 
 def test_force_never_replaces_the_model_itself(tiny_checkpoint, run_allennlp, tmp_path):

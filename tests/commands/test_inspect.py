@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from allennlp_t5heads.checkpoints import open_source
+from allennlp_t5heads.checkpoints import open_source, read_checkpoint
 from allennlp_t5heads.checkpoints.inspection import inspect_source
 from support.checkpoint_edits import copy_checkpoint
 from support.checkpoints import FAMILIES, reference_model
@@ -43,7 +43,40 @@ def test_published_sizes_from_the_config_alone(tmp_path, config, total):
     (tmp_path / "config.json").write_text(json.dumps(config))
     report = inspect(tmp_path)
     assert report["parameters"]["total"] == total
-    assert report["memory_bytes"] == {"weights": 4 * total, "training": 16 * total}
+    memory = report["memory_bytes"]
+    assert (memory["weights"], memory["training"]) == (4 * total, 16 * total)
+
+
+def test_the_memory_of_mt5_small_by_hand(tmp_path, run_allennlp):
+    (tmp_path / "config.json").write_text(json.dumps(MT5_SMALL))
+    result = run_allennlp("t5heads", "inspect", tmp_path, "--processes", 16, "--json")
+    memory, total, table = json.loads(result.stdout)["memory_bytes"], 300_176_768, 250_112 * 512
+    small = 42 * 512 + 2 * 32 * 6  # the norms and the position biases
+    block = 8 * 512 * 384 + 3 * 512 * 1024 + 3 * 512 + 32 * 6  # the decoder's first
+    assert memory["predict"] == {
+        "float32": 4 * total + 2 * table,
+        "bfloat16": 2 * total + 2 * small,
+        "int8": total + 3 * small + 7 * table,
+    }
+    entries = 8 * 4 * 384
+    assert memory["cache"] == {"float32": 4 * entries, "bfloat16": 2 * entries, "int8": 2 * entries}
+    sharded = {"16": total + table // 2 + 24 * block}
+    train = {"alone": 16 * total, "replicated": 20 * total, "sharded": sharded}
+    assert memory["train"] == {"float32": train, "bfloat16": train}
+    adapters, merged = 48 * 8 * (512 + 384), 48 * 512 * 384
+    state = 2 * total + 2 * small + 16 * adapters
+    assert memory["lora"]["bfloat16"] == {
+        "alone": state + 2 * merged,
+        "replicated": state + 2 * merged + 4 * adapters,
+        "sharded": {"16": state // 16 + 6 * block},
+    }
+
+
+@pytest.mark.parametrize("family", ["t5", "umt5"])
+def test_bfloat16_is_counted_as_it_is_held(make_checkpoint, family):
+    module = read_checkpoint(make_checkpoint(family)).build(precision="bfloat16")
+    held = sum(weight.numel() * weight.element_size() for weight in module.parameters())
+    assert inspect(make_checkpoint(family))["memory_bytes"]["predict"]["bfloat16"] == held
 
 
 def test_the_report_says_why_stock_allennlp_fails(tmp_path, run_allennlp):

@@ -7,16 +7,15 @@ from allennlp.models.archival import load_archive
 
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.training.averaging import Mean, choose_checkpoints
+from allennlp_t5heads.layers import lazy
+from allennlp_t5heads.training import averaging
+from allennlp_t5heads.training.averaging import choose_checkpoints
 from allennlp_t5heads.training.run_folder import Point, RunFolder
 from support.runs import names_in, trained
 
 
 def mean_of(*states):
-    mean = Mean()
-    for number, state in enumerate(states):
-        mean.add(state, f"{number}.th")
-    return mean.result()
+    return dict(averaging.mean_of({f"{number}.th": own for number, own in enumerate(states)}))
 
 
 def folder_with(folder, points, **scores):
@@ -46,6 +45,13 @@ def test_the_mean_keeps_the_newest_integers():
 def test_the_sum_is_taken_in_float64():
     states = ({"w": torch.tensor([value])} for value in (2.0**30, 3.0, -(2.0**30)))
     assert mean_of(*states)["w"].item() == 1.0
+
+
+def test_a_matrix_is_summed_a_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr(lazy, "_BLOCK", 6)
+    matrix, scalar = torch.arange(15.0).view(5, 3), torch.tensor(2.0)
+    mean = mean_of({"w": matrix, "s": scalar}, {"w": 3 * matrix, "s": 3 * scalar})
+    torch.testing.assert_close(mean, {"w": 2 * matrix, "s": 2 * scalar}, rtol=0, atol=0)
 
 
 def test_copies_of_one_checkpoint_average_to_it():
