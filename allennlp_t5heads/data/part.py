@@ -76,7 +76,7 @@ class Part:
             spans = layout["span_corruption"]
             self.corruption = SpanCorruption(spans, tokenizer, task.source_prefix, *sizes)
         self.needs_targets = role != PREDICTION and self.corruption is None
-        _refuse_labels_that_look_alike(task.label_texts, tokenizer)
+        tokenizer.told_apart(task.label_texts)
 
     def entry(self, record: Any, path: str, line: int, needs_targets: bool) -> Entry:
         """A record that has the template's fields is read by them, whatever the layout says."""
@@ -238,13 +238,3 @@ class Part:
         instance = self.instance(self.prompt(pair, first), [second], longest, pair.filler)
         instance.redraw = draw if is_fresh else None
         return instance
-
-
-def _refuse_labels_that_look_alike(texts: List[str], tokenizer: TextTokenizer) -> None:
-    seen: Dict[tuple, Optional[str]] = {}
-    for text, ids in zip(texts, tokenizer.encode(texts)):
-        if seen.setdefault(tuple(ids), text) != text:
-            raise InputError(
-                f"The `target_labels` {seen[tuple(ids)]!r} and {text!r} have the same tokens, so "
-                "the model cannot tell them apart. Let them stand for other texts."
-            )

@@ -52,7 +52,9 @@ def search_with_parts(job: Job) -> Search:
             gains, tokens, sampler_state = draw(clamped, options.beam_size, sampler_state)
             parents = [0] * options.beam_size
         beams = [
-            _extended(beams[parent], ran.get(parent), token, gain)
+            beams[parent].then(*ran[parent], token, gain)
+            if parent in ran
+            else beams[parent]._replace(total=beams[parent].total + gain)
             for parent, token, gain in zip(parents, tokens[0].tolist(), gains[0].tolist())
         ]
         pointers = torch.tensor([parents]) if step else None
@@ -67,13 +69,6 @@ def search_with_parts(job: Job) -> Search:
 
 def _is_possible(beam: Hypothesis) -> bool:
     return beam.total > _IMPOSSIBLE
-
-
-def _extended(beam: Hypothesis, ran: Any, token: int, gain: float) -> Hypothesis:
-    if ran is None:
-        return beam._replace(total=beam.total + gain)
-    row, offer = ran
-    return beam.then(row, token, gain, float(offer.logits[token]) - offer.normaliser)
 
 
 def own_search(job: Job, run: Callable[[Sequence[Row]], List[Offer]]) -> Search:

@@ -1,12 +1,11 @@
 """Beam search."""
 
 from operator import itemgetter
-from typing import Any, Iterable, List, Tuple
+from typing import Any, List
 
 import numpy
 
 from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Search
-from allennlp_t5heads.engine.rows import Offer, Row
 
 
 def beam_search(job: Job) -> Search:
@@ -23,27 +22,16 @@ def beam_search(job: Job) -> Search:
         offers = yield from job.offers(rows, [beam.tokens for beam in live], count)
         candidates: List[Any] = [(beam.total, beam, None) for beam in beams if job.has_ended(beam)]
         for beam, row, offer in zip(live, rows, offers):
-            candidates += [
-                (beam.total + gain, beam, (row, token, gain, log_prob))
-                for token, gain, log_prob in _continuations(job, beam, row, offer, count)
-            ]
+            gains: Any = enumerate(offer.log_probs)
+            if row.whole:
+                scores = job.gains(beam, row, offer)
+                gains = [(token, float(scores[token])) for token in leaders(scores, count).tolist()]
+            candidates += [(beam.total + gain, beam, (row, offer, at, gain)) for at, gain in gains]
         candidates.sort(key=itemgetter(0), reverse=True)
         beams = [beam.then(*how) if how else beam for _, beam, how in candidates[:width]]
         if width == 1 and beams:
             job.written = beams[0]
     return job.ranked(beams)
-
-
-def _continuations(
-    job: Job, beam: Hypothesis, row: Row, offer: Offer, count: int
-) -> Iterable[Tuple[int, float, float]]:
-    """Each token, what it adds to the beam's total, and its log-probability."""
-    if offer.logits is None:
-        return zip(offer.tokens, offer.log_probs, offer.log_probs)
-    scores = job.rules.masked(job.penalised(beam, offer), row.allowed)
-    tokens = leaders(scores, count)
-    log_probs = offer.logits[tokens] - offer.normaliser
-    return zip(tokens.tolist(), scores[tokens].tolist(), log_probs.tolist())
 
 
 def leaders(scores: numpy.ndarray, count: int) -> numpy.ndarray:

@@ -17,7 +17,6 @@ from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.rules import repeating
 from allennlp_t5heads.decoding.sampling import draw
 from allennlp_t5heads.engine.rows import Offer, Path, Row
-from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.tokenization import TextTokenizer
 
 MOST_ROWS = 64  # of one walk in one step
@@ -51,16 +50,8 @@ class Choices:
     """The choices that the other options allow. No limit on steps applies to them."""
 
     def __init__(self, tokenizer: TextTokenizer, options: SearchOptions) -> None:
-        texts = list(dict.fromkeys(options.choices or ()))
-        seen: Dict[Tuple[int, ...], str] = {}
-        for text, tokens in zip(texts, tokenizer.encode(texts)):
-            if seen.setdefault(tuple(tokens), text) != text:
-                raise InputError(
-                    f"The model cannot tell {seen[tuple(tokens)]!r} from {text!r}: its tokenizer "
-                    "gives both the same tokens. Reword one, or add the tokens that it lacks "
-                    "(add-tokens)."
-                )
-        allowed = {ids: text for ids, text in seen.items() if _is_allowed(text, ids, options)}
+        texts = tokenizer.told_apart(options.choices or ())
+        allowed = {ids: text for ids, text in texts.items() if _is_allowed(text, ids, options)}
         if options.has_grammar:
             conforms = grammar_for(tokenizer, options).matches
             allowed = {ids: text for ids, text in allowed.items() if conforms(text)}
@@ -96,7 +87,7 @@ def _is_allowed(text: str, tokens: Tuple[int, ...], options: SearchOptions) -> b
 
 
 def scoring(job: Job, target: Sequence[int]) -> Search:
-    ((_, found),) = yield from _walk_all(job, Tree.of([target]))
+    ((_, found),) = yield from _walk(job, Tree.of([target]))
     return [job.output(found, math.fsum(found.log_probs))]
 
 
@@ -104,10 +95,8 @@ def choosing(job: Job, choices: Choices, generators: Sequence[Random]) -> Search
     """The likeliest choices by summed log-probability, or one drawn by it for each generator."""
     options = job.options
     count = len(choices.texts) if job.request.ranks_all else options.n_best
-    if generators or count >= len(choices.texts):
-        found = yield from _walk_all(job, choices.tree)
-    else:
-        found = yield from _walk_likeliest(job, choices.tree, count)
+    needs_all = generators or count >= len(choices.texts)
+    found = yield from _walk(job, choices.tree, None if needs_all else count)
     outputs = [
         job.output(each, math.fsum(each.log_probs), choices.texts[number])
         for number, each in sorted(found)
@@ -118,62 +107,37 @@ def choosing(job: Job, choices: Choices, generators: Sequence[Random]) -> Search
     return sorted(outputs, key=lambda output: -output.score)[:count]
 
 
-def _row(job: Job, node: Tree, token: int, past: Path) -> Row:
-    return Row(token, job.columns.extend(past), given=list(node.branches))
-
-
-def _walk_all(job: Job, tree: Tree) -> Walk:
-    """No score decides the way, so a token runs in the same step as those before it."""
+def _walk(job: Job, tree: Tree, count: Optional[int] = None) -> Walk:
+    """Scores every text, or leaves out each beginning that is less likely than `count` texts."""
     found: Found = []
+    floor, width = -math.inf, _FIRST_ROWS if count else MOST_ROWS
     reached = {tree: Hypothesis()}  # the nodes whose parents have run
-    waiting: List[Tuple[Tree, int, Path]] = [(tree, job.start, ())]
+    waiting: List[Tuple[Tree, int, Path]] = [(tree, job.start, ())]  # the next to run stand last
     while waiting:
-        job.columns.reserve(MOST_ROWS, {id(past): past for _, _, past in waiting}.values())
-        nodes = []
-        rows: List[Row] = []
-        while waiting and len(rows) < MOST_ROWS:
+        job.columns.reserve(width, {id(past): past for _, _, past in waiting}.values())
+        running: Dict[Tree, Row] = {}
+        while waiting and len(running) < width:
             node, token, past = waiting.pop()
-            nodes.append(node)
-            rows.append(_row(job, node, token, past))
-            path = rows[-1].path
-            waiting += [(each, t, path) for t, each in node.branches.items() if each.branches]
-        offers = yield rows
-        for node, row, offer in zip(nodes, rows, offers):
+            running[node] = row = Row(token, job.columns.extend(past), given=list(node.branches))
+            if not count:  # No score decides the way, so what follows can run in the same step.
+                waiting += [
+                    (each, t, row.path) for t, each in node.branches.items() if each.branches
+                ]
+        offers, begun = (yield list(running.values())), []
+        for (node, row), offer in zip(running.items(), offers):
             before = reached.pop(node)
-            for (token, branch), log_prob in zip(node.branches.items(), offer.log_probs):
-                after = before.then(row, token, log_prob, log_prob)
-                if branch.number is not None:
-                    found.append((branch.number, after))
+            for place, (token, branch) in enumerate(node.branches.items()):
+                if before.total + offer.log_probs[place] < floor:
+                    continue
                 if branch.branches:
-                    reached[branch] = after
-    return found
-
-
-def _walk_likeliest(job: Job, tree: Tree, count: int) -> Walk:
-    """Leaves out each beginning that is already less likely than `count` whole texts."""
-    found: Found = []
-    floor, width = -math.inf, _FIRST_ROWS
-    waiting = [(Hypothesis(), tree)]  # the next to run stand last
-    while waiting:
-        job.columns.reserve(width, {id(each.path): each.path for each, _ in waiting}.values())
-        waiting, running = waiting[:-width], waiting[-width:]
-        rows = [
-            _row(job, node, each.tokens[-1] if each.tokens else job.start, each.path)
-            for each, node in running
-        ]
-        offers = yield rows
-        begun = []
-        for (before, node), row, offer in zip(running, rows, offers):
-            for (token, branch), log_prob in zip(node.branches.items(), offer.log_probs):
-                if before.total + log_prob >= floor:
-                    after = before.then(row, token, log_prob, log_prob)
-                    if branch.number is not None:
-                        found.append((branch.number, after))
-                    if branch.branches:
-                        begun.append((after, branch))
-        waiting += sorted(begun, key=lambda entry: entry[0].total)
-        if len(found) >= count:
+                    reached[branch] = before.then(row, offer, place)
+                    begun.append((branch, token, row.path))
+                if branch.number is not None:
+                    found.append((branch.number, before.then(row, offer, place)))
+        if count:
+            waiting += sorted(begun, key=lambda entry: reached[entry[0]].total)
+        if count and len(found) >= count:
             found = heapq.nlargest(count, found, key=lambda entry: (entry[1].total, -entry[0]))
             floor, width = found[-1][1].total, min(2 * width, MOST_ROWS)
-            waiting = [entry for entry in waiting if entry[0].total >= floor]
+            waiting = [entry for entry in waiting if reached[entry[0]].total >= floor]
     return found

@@ -65,7 +65,7 @@ def greedy_search(job: Job) -> Search:
         for row, offer, guess in zip(rows, offers, [*guesses, None]):
             if not offer.tokens:
                 return job.ranked([])
-            best = best.then(row, offer.tokens[0], offer.log_probs[0], offer.log_probs[0])
+            best = best.then(row, offer, 0)
             seen.append(offer.tokens[0])
             if offer.tokens[0] != guess or job.has_ended(best):
                 break

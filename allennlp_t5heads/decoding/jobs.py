@@ -49,9 +49,16 @@ class Hypothesis(NamedTuple):
     log_probs: Tuple[float, ...] = ()
     path: Path = ()
 
-    def then(self, row: Row, token: int, gain: float, log_prob: float) -> "Hypothesis":
-        tokens, log_probs = (*self.tokens, token), (*self.log_probs, log_prob)
-        return Hypothesis(self.total + gain, tokens, log_probs, row.path)
+    def then(
+        self, row: Row, offer: Offer, place: int, gain: Optional[float] = None
+    ) -> "Hypothesis":
+        """With the token at `place` in the offer, which in a whole row is its id."""
+        if offer.logits is None:
+            token, log_prob = offer.tokens[place], offer.log_probs[place]
+        else:
+            token, log_prob = place, float(offer.logits[place]) - offer.normaliser
+        total = self.total + (log_prob if gain is None else gain)
+        return Hypothesis(total, (*self.tokens, token), (*self.log_probs, log_prob), row.path)
 
 
 # A search yields the rows of each step, is sent their offers, and returns its outputs.
@@ -126,6 +133,12 @@ class Job:
             ids, log_probs = [offer.tokens[n] for n in places], [offer.log_probs[n] for n in places]
             kept.append(offer._replace(tokens=ids, log_probs=log_probs))
         return kept
+
+    def gains(self, hypothesis: Hypothesis, row: Row, offer: Offer) -> numpy.ndarray:
+        """What each place in the offer would add to the hypothesis's total."""
+        if offer.logits is None:
+            return numpy.array(offer.log_probs, numpy.float32)
+        return self.rules.masked(self.penalised(hypothesis, offer), row.allowed)
 
     def penalised(self, hypothesis: Hypothesis, offer: Offer) -> numpy.ndarray:
         """A whole row's log-probabilities [vocabulary], after the repetition penalty."""

@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 _LOOP = re.compile(r"(.{1,64}?)\1{2,}", re.DOTALL)  # in a text with a character for each token
 _LOOP_TOKENS = 8
 _REMEDIES = {
+    "truncated": "were truncated at {limit}. Raise the limit, unless the model is repeating itself.",
     "unknown_token": f'hold the unknown token, shown as "{UNKNOWN}": the vocabulary lacks a '
     "character, as T5's lacks Ä and Ö. Add it with `allennlp t5heads add-tokens` and fine-tune, "
     "or use a model that has it. Banning the token makes outputs worse.",
@@ -41,14 +42,14 @@ class OutputNotices:
 
     def __init__(self, hidden_sentinels: AbstractSet[int]) -> None:
         self._sentinels = hidden_sentinels
-        self._outputs = self._truncated = 0
+        self._outputs = 0
         self._problems: "Counter[str]" = Counter()
         self._limit = ""
 
     def observe(self, found: Sequence[Sequence[Output]], options: SearchOptions) -> None:
         best = [outputs[0] for outputs in found]
         self._outputs += len(best)
-        self._truncated += sum(output.truncated for output in best)
+        self._problems["truncated"] += sum(output.truncated for output in best)
         self._problems.update(problem for output in best for problem in output.problems)
         self._limit = f"max_steps ({options.max_steps} tokens)"
         if options.extra_steps is not None:
@@ -64,12 +65,8 @@ class OutputNotices:
 
     def report(self) -> None:
         """Say how many outputs had each fault since the last report."""
-        if self._truncated:
-            logger.warning(
-                f"{self._truncated} of {self._outputs} outputs were truncated at {self._limit}. "
-                "Raise the limit, unless the model is repeating itself."
-            )
-        problems, self._problems = self._problems, Counter()
+        problems, self._problems = +self._problems, Counter()
         for problem, count in problems.items():
-            logger.warning(f"{count} of {self._outputs} outputs {_REMEDIES[problem]}")
-        self._outputs = self._truncated = 0
+            remedy = _REMEDIES[problem].format(limit=self._limit)
+            logger.warning(f"{count} of {self._outputs} outputs {remedy}")
+        self._outputs = 0

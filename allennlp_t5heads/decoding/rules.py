@@ -155,8 +155,6 @@ def _prefix_tokens(
         problem = f"has {len(tokens)} tokens, but max_steps and extra_steps allow {limit}"
     if tokenizer.unk_id in tokens:
         problem = f"holds {tokenizer.unrepresentable(prefix)!r}, which the tokenizer lacks"
-    if options.own_search is not None:
-        problem = "cannot be followed by a search of your own"
     if problem:
         raise InputError(f"The target prefix {prefix!r} {problem}. Change it in target_prefixes.")
     return tokens

@@ -11,7 +11,6 @@ from numpy.random import Generator
 from allennlp_t5heads.decoding.beams import leaders
 from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Search
 from allennlp_t5heads.decoding.options import SearchOptions
-from allennlp_t5heads.engine.rows import Offer, Row
 
 _GROUP = 128
 _FEW = 256  # a runner finds this many likeliest tokens more quickly than it hands over a whole row
@@ -47,24 +46,15 @@ def sampling(job: Job, generators: Sequence[Generator]) -> Search:
         for (each, random), row, offer in zip(running, rows, offers):
             if not offer.tokens:
                 return job.ranked([])
-            each = _extended(job, each, row, offer, random)
-            job.written = each
+            gains = job.gains(each, row, offer)
+            place = draw(gains, options, random)
+            job.written = each = each.then(row, offer, place, float(gains[place]))
             if job.has_ended(each) or len(each.tokens) == job.limit:
                 found.append(each)
             else:
                 going_on.append((each, random))
         waiting = going_on + waiting
     return job.ranked(found)
-
-
-def _extended(job: Job, each: Hypothesis, row: Row, offer: Offer, random: Generator) -> Hypothesis:
-    if offer.logits is None:
-        place = draw(numpy.array(offer.log_probs, numpy.float32), job.options, random)
-        return each.then(row, offer.tokens[place], offer.log_probs[place], offer.log_probs[place])
-    scores = job.rules.masked(job.penalised(each, offer), row.allowed)
-    token = draw(scores, job.options, random)
-    log_prob = float(offer.logits[token]) - offer.normaliser
-    return each.then(row, token, float(scores[token]), log_prob)
 
 
 def draw(scores: numpy.ndarray, options: SearchOptions, random: Generator) -> int:

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Iterable, List, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.tokenization.codecs import codec_for
@@ -70,6 +70,17 @@ class TextTokenizer:
     def encode(self, texts: Sequence[str]) -> List[List[int]]:
         """The ids of each whole text, after `start_ids` and closed by the end token."""
         return self._codec.encode(list(map(self.without_end, texts)))
+
+    def told_apart(self, texts: Sequence[str]) -> Dict[Tuple[int, ...], str]:
+        """Labels or choices by their ids, which must differ."""
+        found: Dict[Tuple[int, ...], str] = {}
+        for text, ids in zip(texts, map(tuple, self.encode(texts))):
+            if found.setdefault(ids, text) != text:
+                raise InputError(
+                    f"The model cannot tell {found[ids]!r} from {text!r}, as both have the same "
+                    "tokens. Reword one, or add the tokens that it lacks (add-tokens)."
+                )
+        return found
 
     def without_end(self, text: str) -> str:
         """The text without an end token typed at its end, as data made for older tools has."""
