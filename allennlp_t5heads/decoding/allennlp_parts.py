@@ -1,6 +1,7 @@
 """Runs a user's own AllenNLP constraints, sampler or search, on one sentence at a time."""
 
-from typing import Any, Callable, List, Sequence, Tuple
+import copy
+from typing import Any, List, Tuple
 
 import numpy
 import torch
@@ -8,7 +9,8 @@ from allennlp.nn.beam_search import BeamSearch, Sampler, StateType
 from torch import Tensor
 
 from allennlp_t5heads.decoding.jobs import Hypothesis, Job, Output, Search
-from allennlp_t5heads.engine.rows import Offer, Row
+from allennlp_t5heads.decoding.options import ALLENNLPS
+from allennlp_t5heads.engine.rows import Row, Runner
 
 _LOWEST = torch.finfo(torch.float32).min
 _IMPOSSIBLE = -1e30  # AllenNLP's constraints mark a token with the lowest float, and ours with −∞
@@ -71,9 +73,11 @@ def _is_possible(beam: Hypothesis) -> bool:
     return beam.total > _IMPOSSIBLE
 
 
-def own_search(job: Job, run: Callable[[Sequence[Row]], List[Offer]]) -> Search:
+def own_search(job: Job, runner: Runner) -> Search:
     """A subclass of `BeamSearch` has a loop of its own, so it runs its rows itself."""
-    search = job.options.as_own_search()
+    options, search = job.options, copy.copy(job.options.own_search)
+    vars(search).update({name: getattr(options, name) for name in ALLENNLPS})
+    vars(search).update(per_node_beam_size=options.per_node_beam_size or options.beam_size)
     paths: List[Any] = [()]
 
     def step(tokens: Tensor, state: StateType) -> Tuple[Tensor, StateType]:
@@ -81,9 +85,10 @@ def own_search(job: Job, run: Callable[[Sequence[Row]], List[Offer]]) -> Search:
         pasts = [paths[row] for row in state["row"].tolist()]
         job.columns.reserve(len(pasts), pasts)
         paths[:] = map(job.columns.extend, pasts)
-        offers: Any = run([Row(*each, whole=True) for each in zip(tokens.tolist(), paths)])
-        rows = [job.rules.masked(offer.logits - offer.normaliser, None) for offer in offers]
-        return torch.from_numpy(numpy.stack(rows)), {"row": torch.arange(len(rows))}
+        rows = [Row(*each, whole=True) for each in zip(tokens.tolist(), paths)]
+        offers = runner.step([job.cache], [rows])
+        gains = [job.gains(Hypothesis(), *each) for each in zip(rows, offers)]
+        return torch.from_numpy(numpy.stack(gains)), {"row": torch.arange(len(rows))}
 
     yield from ()
     beams, scores = search.search(torch.tensor([job.start]), {"row": torch.tensor([0])}, step)
@@ -92,4 +97,4 @@ def own_search(job: Job, run: Callable[[Sequence[Row]], List[Offer]]) -> Search:
         is_cut = job.end not in tokens
         tokens = tokens if is_cut else tokens[: tokens.index(job.end) + 1]
         outputs.append(Output("", tokens, score, None, is_cut))
-    return sorted(outputs, key=lambda output: -output.score)[: job.options.n_best]
+    return sorted(outputs, key=lambda output: -output.score)[: options.n_best]

@@ -49,7 +49,7 @@ class _Seen:
 
 
 def greedy_search(job: Job) -> Search:
-    best, seen = Hypothesis(), _Seen(job.request.source)
+    best, seen = Hypothesis(), _Seen(job.source)
     while len(best.tokens) < job.limit and not job.has_ended(best):
         may_guess = job.spare_rows is not None and best.tokens
         guesses = seen.guess(job.spare_rows or 0) if may_guess else []

@@ -2,7 +2,7 @@
 
 import math
 from itertools import compress, islice
-from typing import Any, Generator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Generator, Hashable, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy
 import torch
@@ -68,10 +68,18 @@ Search = Generator[List[Row], List[Offer], List[Output]]
 class Job:
     """A request in the scheduler. When it has finished, it has `outputs` or an `error`."""
 
+    # The scheduler sets these.
+    search: Search
+    slots = 1
+    room = 0  # the most tokens that its cache holds
+    client: Hashable = None
+    cache: Any = None  # from when its source is encoded
+    next_rows: Sequence[Row] = ()
+
     def __init__(
         self, request: Request, geometry: Geometry, tokenizer: Optional[TextTokenizer]
     ) -> None:
-        self.request, self.options = request, request.options
+        self.request, self.source, self.options = request, request.source, request.options
         self.start = geometry.decoder_start_token_id
         self.end = geometry.eos_token_id if request.stops_at_end else -1
         has_own_end = self.options.choices or self.options.has_grammar

@@ -1,6 +1,5 @@
 """What a search can be asked: the one definition behind Python's arguments, flags and keys."""
 
-import copy
 import dataclasses
 import difflib
 import math
@@ -126,12 +125,6 @@ class SearchOptions:
                 'text; "" leaves an output free.'
             )
         return [dataclasses.replace(self, target_prefixes=prefix) for prefix in prefixes]
-
-    def as_own_search(self) -> BeamSearch:
-        search = copy.copy(self.own_search)
-        vars(search).update({name: getattr(self, name) for name in ALLENNLPS})
-        vars(search).update(per_node_beam_size=self.per_node_beam_size or self.beam_size)
-        return search
 
     def check(self, vocabulary: int, position_limit: Optional[int]) -> None:
         """Refuse options that contradict each other, or that this model cannot follow."""

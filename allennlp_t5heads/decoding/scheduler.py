@@ -6,8 +6,8 @@ that has no job running waits for no slot. So nobody waits for another's many or
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Any, Callable, Deque, Dict, Hashable, Iterator, List, Optional, Sequence
+from itertools import chain, islice
+from typing import Callable, Deque, Dict, Hashable, Iterator, List, Optional, Sequence, Set, Tuple
 
 from allennlp_t5heads.decoding.allennlp_parts import own_search, search_with_parts
 from allennlp_t5heads.decoding.beams import beam_search
@@ -17,29 +17,12 @@ from allennlp_t5heads.decoding.jobs import Job, Output, Request, Search
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.runners import runner_for
 from allennlp_t5heads.decoding.sampling import Seeds, sampling
-from allennlp_t5heads.engine.rows import Offer, Row
+from allennlp_t5heads.engine.rows import Offer
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.tokenization import TextTokenizer
 
 _BEAMS_A_SLOT = 8
-
-
-@dataclass(eq=False)
-class Plan:
-    """How a job is searched, and how far it has come."""
-
-    job: Job
-    search: Search
-    slots: int = 1
-    written_tokens: int = 0  # the most that its cache holds beside the source
-    client: Hashable = None
-    cache: Any = None  # from when its source is encoded
-    rows: List[Row] = field(default_factory=list)  # of its next step
-
-    @property
-    def tokens(self) -> int:
-        return len(self.job.request.source) + self.written_tokens
 
 
 class Scheduler:
@@ -62,58 +45,54 @@ class Scheduler:
             self.vocabulary = min(self.vocabulary, len(tokenizer))
         self.runner = runner_for(module, precision, self.vocabulary)
         self.running: List[Job] = []
-        self._plans: Dict[Job, Plan] = {}
-        self._waiting: Dict[Hashable, Deque[Plan]] = {}  # by client
+        self._unfinished: Set[Job] = set()
+        self._waiting: Dict[Hashable, Deque[Job]] = {}  # by client
         self._clock = 0  # the tokens of all sources admitted so far
         self._due: Dict[Hashable, int] = {}  # by that clock, for each client's next job
-        self._encodings: Dict[Iterator[Optional[List[Any]]], List[Plan]] = {}  # the next first
+        self._encodings: Dict[Iterator[Optional[list]], List[Job]] = {}  # the next first
         self._finished: List[Job] = []
 
     def __len__(self) -> int:
         """The jobs that `step` has yet to return."""
-        return len(self._plans) + len(self._finished)
+        return len(self._unfinished) + len(self._finished)
 
     def add(self, request: Request, seeds: Optional[Seeds] = None) -> Job:
         """Refuses a bad request. With `seeds`, a source that comes again gets other samples."""
         return self.enter(self.plan(request, seeds or Seeds()))
 
-    def enter(self, plan: Plan, client: Hashable = None) -> Job:
-        job, plan.client = plan.job, client
-        if not job.request.source:
-            job.outputs = [Output("", [job.end], 0.0, 0.0, False, [0.0])]
+    def enter(self, job: Job, client: Hashable = None) -> Job:
+        job.client = client
+        if job.outputs:
             self._finished.append(job)
-            return job
-        self._plans[job] = plan
-        self._waiting.setdefault(client, deque()).append(plan)
-        self._due.setdefault(client, self._clock + len(job.request.source))
+        else:
+            self._unfinished.add(job)
+            self._waiting.setdefault(client, deque()).append(job)
+            self._due.setdefault(client, self._clock + len(job.source))
         return job
 
     def cancel(self, job: Job) -> None:
         """Forget a job, wherever it is. `step` never returns it."""
-        plan = self._plans.pop(job, None)
-        if plan is None:
-            self._finished = [other for other in self._finished if other is not job]
-        elif plan.cache is not None:
-            self.runner.release(plan.cache)
+        self._unfinished.discard(job)
+        if job.cache is not None:
+            self.runner.release(job.cache)
             self.running.remove(job)
-            plan.cache, plan.rows = None, []
-            plan.search.close()
-        elif plan in self._waiting.get(plan.client, ()):
-            self._leave_line(plan)
+            job.cache, job.next_rows = None, ()
+            job.search.close()
+        elif job in self._waiting.get(job.client, ()):
+            self._leave_line(job)
+        elif job in self._finished:
+            self._finished.remove(job)
 
     def step(self) -> List[Job]:
         """Admit what there is room for, and take a step. Return the jobs that have finished."""
         self._admit()
-        if self.running:
-            jobs = list(self.running)
-            running = [self._plans[job] for job in jobs]
-            rows = [plan.rows for plan in running]
-            offers, start = self.runner.step([plan.cache for plan in running], rows), 0
-            for job, own in zip(jobs, rows):
+        if jobs := list(self.running):
+            rows = [job.next_rows for job in jobs]
+            offers = iter(self.runner.step([job.cache for job in jobs], rows))
+            for job in jobs:
                 if self.runner.cheap_rows > 1:
                     job.spare_rows = self.runner.cheap_rows // len(jobs) - 1
-                self._advance(job, offers[start : start + len(own)])
-                start += len(own)
+                self._advance(job, list(islice(offers, len(job.next_rows))))
         finished, self._finished = self._finished, []
         return finished
 
@@ -146,19 +125,26 @@ class Scheduler:
         (text,) = self.tokenizer.decode([job.written.tokens], job.request.keep_sentinels)
         return text.rstrip("\ufffd").rstrip()  # It may be half of a character, or a last space.
 
-    def plan(self, request: Request, seeds: Seeds) -> Plan:
+    def plan(self, request: Request, seeds: Seeds) -> Job:
         """The first half of `add`, which may be slow and is for any thread. `enter` is the rest."""
         job = Job(request, self.module.geometry, self.tokenizer)
-        options, decoder = job.options, self.module.decoder
-        if not request.source:  # It is never searched.
-            return Plan(job, greedy_search(job))
-        self.module.encoder.check_length(len(request.source))
+        if job.source:
+            self.module.encoder.check_length(len(job.source))
+            job.search, job.slots, written = self._search_for(job, seeds)
+            job.room = len(job.source) + written
+        else:
+            job.outputs = [Output("", [job.end], 0.0, 0.0, False, [0.0])]
+        return job
+
+    def _search_for(self, job: Job, seeds: Seeds) -> Tuple[Search, int, int]:
+        """The search, its slots, and the most tokens that it keeps in the cache."""
+        request, options, decoder = job.request, job.options, self.module.decoder
         if request.target is not None:
             decoder.check_length(len(request.target))
-            return Plan(job, scoring(job, request.target), 1, len(request.target))
+            return scoring(job, request.target), 1, len(request.target)
         generators = []
         if options.samples and not request.ranks_all:
-            generators = seeds.generators(options.seed, request.source, options.n_best)
+            generators = seeds.generators(options.seed, job.source, options.n_best)
         if options.choices is not None:
             assert self.tokenizer is not None
             choices = choices_for(self.tokenizer, options)
@@ -166,20 +152,19 @@ class Scheduler:
                 raise InputError(f"No choice is allowed by {job.rules.names()}. Loosen one.")
             decoder.check_length(choices.longest)
             width = min(len(choices.texts), MOST_ROWS)
-            return Plan(job, choosing(job, choices, generators), 1, width * choices.longest)
+            return choosing(job, choices, generators), 1, width * choices.longest
         options.check(self.vocabulary, decoder.positions.limit)
         if options.own_search is not None:
-            run = lambda rows: self.runner.step([self._plans[job].cache], [rows])  # noqa: E731
-            return Plan(job, own_search(job, run), 1, options.beam_size * job.limit)
+            return own_search(job, self.runner), 1, options.beam_size * job.limit
         if generators:
             width = min(options.n_best, options.batch_size)
-            return Plan(job, sampling(job, generators), width, width * job.limit)
+            return sampling(job, generators), width, width * job.limit
         is_greedy = options.beam_size == 1 and options.repetition_penalty == 1
         search = greedy_search if is_greedy else beam_search
         if options.constraints or options.sampler:
             search = search_with_parts
         slots = max(1, options.beam_size // _BEAMS_A_SLOT)
-        return Plan(job, search(job), slots, options.beam_size * job.limit)
+        return search(job), slots, options.beam_size * job.limit
 
     def _admit(self) -> None:
         """Long sources take turns to be encoded, a stretch at each step, so they stall no job."""
@@ -187,68 +172,66 @@ class Scheduler:
             encoding = next(iter(self._encodings))
             self._encode(encoding, self._encodings.pop(encoding))
         short = []
-        for plan in self._admitted() if self._waiting else ():
-            if len(plan.job.request.source) > self.step_tokens:
-                self._encodings[self.runner.encode([plan.job.request.source])] = [plan]
+        for job in self._admitted() if self._waiting else ():
+            if len(job.source) > self.step_tokens:
+                self._encodings[self.runner.encode([job.source])] = [job]
             else:
-                short.append(plan)
+                short.append(job)
         if short:
-            self._encode(self.runner.encode([plan.job.request.source for plan in short]), short)
+            self._encode(self.runner.encode([job.source for job in short]), short)
 
-    def _admitted(self) -> Iterator[Plan]:
+    def _admitted(self) -> Iterator[Job]:
         """Takes the jobs that may start now out of their lines."""
-        entering = [plan for plans in self._encodings.values() for plan in plans]
-        started = [*map(self._plans.__getitem__, self.running), *entering]
-        slots, tokens = sum(plan.slots for plan in started), sum(plan.tokens for plan in started)
-        served, encoded = {plan.client for plan in started}, 0
-        passed = {plan.client for plan in entering}
+        entering = list(chain.from_iterable(self._encodings.values()))
+        started = [*self.running, *entering]
+        slots, tokens = sum(job.slots for job in started), sum(job.room for job in started)
+        served, encoded = {job.client for job in started}, 0
+        passed = {job.client for job in entering}
         while clients := [client for client in self._waiting if client not in passed]:
             client = min(clients, key=self._due.__getitem__)
-            plan = self._waiting[client][0]
-            length = len(plan.job.request.source)
-            has_slot = client not in served or slots + plan.slots <= self.slots
+            job = self._waiting[client][0]
+            has_slot = client not in served or slots + job.slots <= self.slots
             # A job gets half of the free room at most, so large ones leave some for small ones.
-            if not has_slot or (served and 2 * plan.tokens > self.room - tokens):
+            if not has_slot or (served and 2 * job.room > self.room - tokens):
                 passed.add(client)
                 continue
-            if length > self.step_tokens:
+            if len(job.source) > self.step_tokens:
                 passed.add(client)
-            elif (encoded := encoded + length) > self.step_tokens:
+            elif (encoded := encoded + len(job.source)) > self.step_tokens:
                 return
             served.add(client)
-            slots, tokens = slots + plan.slots, tokens + plan.tokens
-            self._clock += length
-            self._leave_line(plan)
-            yield plan
+            slots, tokens = slots + job.slots, tokens + job.room
+            self._clock += len(job.source)
+            self._leave_line(job)
+            yield job
 
-    def _leave_line(self, plan: Plan) -> None:
-        line = self._waiting[plan.client]
-        line.remove(plan)
+    def _leave_line(self, job: Job) -> None:
+        line = self._waiting[job.client]
+        line.remove(job)
         if line:
-            self._due[plan.client] = self._clock + len(line[0].job.request.source)
+            self._due[job.client] = self._clock + len(line[0].source)
         else:
-            del self._waiting[plan.client], self._due[plan.client]
+            del self._waiting[job.client], self._due[job.client]
 
-    def _encode(self, encoding: Iterator[Optional[List[Any]]], plans: List[Plan]) -> None:
+    def _encode(self, encoding: Iterator[Optional[list]], jobs: List[Job]) -> None:
         """One stretch of it. A job may have been cancelled since the last."""
-        if not any(plan.job in self._plans for plan in plans):
+        if self._unfinished.isdisjoint(jobs):
             return
         caches = next(encoding)
         if caches is None:
-            self._encodings[encoding] = plans
-        for plan, cache in zip(plans, caches or ()):
-            if plan.job in self._plans:
-                plan.cache = cache
-                self.running.append(plan.job)
-                self._advance(plan.job, None)
+            self._encodings[encoding] = jobs
+        for job, cache in zip(jobs, caches or ()):
+            if job in self._unfinished:
+                job.cache = cache
+                self.running.append(job)
+                self._advance(job, None)
             else:
                 self.runner.release(cache)
 
     def _advance(self, job: Job, offers: Optional[List[Offer]]) -> None:
-        plan = self._plans[job]
         try:
             job.check(offers or ())
-            plan.rows = plan.search.send(offers)  # type: ignore[arg-type]
+            job.next_rows = job.search.send(offers)  # type: ignore[arg-type]
             return
         except StopIteration as stop:
             job.outputs = self._with_texts(job, stop.value)

@@ -72,8 +72,8 @@ class Batcher:
         self._orders[order] = None
         for number, reading in enumerate(order.readings, 1):
             self._metrics.source_tokens.inc(reading.source_tokens)
-            for plan in reading.plans:
-                job = self.scheduler.enter(plan, order.changed)  # any key of its own
+            for job in reading.jobs:
+                self.scheduler.enter(job, order.changed)  # any key of its own
                 self._owners[job], order.unfinished[job] = order, number
         if not order.unfinished:
             self._close(order)

@@ -1,4 +1,4 @@
-"""From what a request asks to the scheduler's plans, and from their jobs to its answers."""
+"""From what a request asks to the scheduler's jobs, and from those to its answers."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from allennlp_t5heads.decoding.alternatives import Alternatives
 from allennlp_t5heads.decoding.jobs import Job
 from allennlp_t5heads.decoding.options import OPTIONS, SAMPLING, SearchOptions
 from allennlp_t5heads.decoding.sampling import Seeds
-from allennlp_t5heads.decoding.scheduler import Plan, Scheduler
+from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.serving import limits
@@ -46,12 +46,10 @@ class Reading:
     """One text of a request: its jobs, and a transcript of each of its outputs."""
 
     def __init__(
-        self, question: Question, plans: List[Plan], form: Form, spellings: Sequence[bytes]
+        self, question: Question, jobs: List[Job], form: Form, spellings: Sequence[bytes]
     ) -> None:
-        self.question, self.plans = question, plans
-        self.jobs = [plan.job for plan in plans]
-        self.options = question.requests[0].options
-        self.source_tokens = sum(len(request.source) for request in question.requests)
+        self.question, self.jobs, self.options = question, jobs, jobs[0].options
+        self.source_tokens = sum(len(job.source) for job in jobs)
         # Only a single output shows while it is being written.
         self.is_followed = form.stream or (bool(form.stops) and self.options.n_best == 1)
         self._transcript = partial(
@@ -59,9 +57,11 @@ class Reading:
         )
         self.followed = self._transcript()
         self._job_number = self._token_number = 0  # of the next token to follow
-        self._alternatives = {job: Alternatives() for job in self.jobs if form.alternatives}
-        for plan in plans if form.alternatives else ():
-            plan.search = self._alternatives[plan.job].noted_in(plan.search, form.alternatives)
+        self._alternatives = {
+            job: Alternatives() for job in jobs if form.alternatives and job.source
+        }
+        for job, noted in self._alternatives.items():
+            job.search = noted.noted_in(job.search, form.alternatives)
 
     def follow(self, scheduler: Scheduler) -> None:
         """Read what has been written since the last call. For the scheduler's thread."""
@@ -130,10 +130,10 @@ class Planner:
                         f"A request may hold {limits.STEERINGS} different settings of "
                         f"{', '.join(_STEERING)}. Send the rest in another."
                     )
-                plans = [self._scheduler.plan(request, seeds) for request in question.requests]
+                jobs = [self._scheduler.plan(request, seeds) for request in question.requests]
             except InputError as error:
                 raise placed(error, number, len(asks)) from None
-            readings.append(Reading(question, plans, form, self._spellings))
+            readings.append(Reading(question, jobs, form, self._spellings))
         return readings
 
     def _question(self, ask: Ask, form: Form) -> Question:
