@@ -285,8 +285,8 @@ class T5HeadsModel(Model):
         batch["predictions"] = pad_sequence(tokens, True, self.t5.eos_token_id).to(device)
         if any(self.t5.eos_token_id in row["predictions"][:-1] for row in rows):
             batch["prediction_lengths"] = list(map(len, tokens))  # Each sentence has an end token.
-        for key in ("predicted_log_probs", "truncated"):
-            batch[key] = torch.tensor(batch[key], device=device)
+        for key, dtype in ("predicted_log_probs", torch.float64), ("truncated", torch.bool):
+            batch[key] = torch.tensor(batch[key], dtype=dtype, device=device)
         return batch
 
     def texts(self, token_ids: Sequence[Sequence[int]]) -> List[str]:

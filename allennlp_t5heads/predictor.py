@@ -2,7 +2,6 @@
 
 import json
 import weakref
-from dataclasses import replace
 from numbers import Real
 from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence
 
@@ -25,7 +24,7 @@ from allennlp_t5heads.data.pairs import Pair, Prompt
 from allennlp_t5heads.data.reader import Input, T5HeadsReader
 from allennlp_t5heads.data.records import parse_json
 from allennlp_t5heads.decoding.jobs import Output
-from allennlp_t5heads.decoding.options import SAMPLING, SearchOptions
+from allennlp_t5heads.decoding.options import SearchOptions, for_stream
 from allennlp_t5heads.decoding.sampling import Seeds
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
@@ -120,10 +119,7 @@ class T5HeadsPredictor(Predictor):
 
     def stream(self, text: Input, **options: Any) -> Iterator[str]:
         """The greedy or sampled output, in pieces of text as they are written."""
-        for name in ("beam_size", "n_best"):
-            if options.setdefault(name, 1) not in (None, 1):
-                raise InputError(f"{name} is {options[name]}, but a stream has one output.")
-        settings = self.model.search_options(**{**options, "beam_size": 1, "n_best": 1})
+        settings = self.model.search_options(**for_stream(options))
         scheduler, seeds = self.model.scheduler(settings.batch_size), Seeds()
         (question,) = self.questions([text], settings)
         jobs = [scheduler.add(request, seeds) for request in question.requests]
@@ -150,7 +146,6 @@ class T5HeadsPredictor(Predictor):
         """Each label's probability among `labels`, which default to those of the text's task."""
         choices = None if labels is None else _listed("labels", labels)
         options = self.model.search_options(choices=choices or None, batch_size=batch_size)
-        unsampled: Dict[str, Any] = dict.fromkeys(SAMPLING)
         prompts = []
         for ids, about in self.reader.prompts(self._pairs("texts", texts)):
             own = about["choices"] or options.choices or about["labels"]
@@ -158,7 +153,7 @@ class T5HeadsPredictor(Predictor):
                 raise InputError("classify needs labels to choose among, as in ['yes', 'no'].")
             own = own if isinstance(own, dict) else dict(zip(own, own))
             prompts.append(Prompt(ids, {**about, "labels": own, "blank": False}))
-        asked = self.model.questions(prompts, replace(options, **unsampled), ranks_labels=True)
+        asked = self.model.questions(prompts, options.unsampled(), ranks_labels=True)
         return [answer.probabilities or {} for answer in self._answer(asked)]
 
     def score(

@@ -12,6 +12,16 @@ Keys = Mapping[str, Any]
 
 READERS = ("dataset_reader", "validation_dataset_reader")
 BEAM_SIZE, MAX_STEPS = 4, 256  # of a search by default, here and in an export
+SAMPLING = ("temperature", "top_k", "top_p")
+TRANSFORMERS_NAMES = {
+    "num_beams": "beam_size",
+    "max_new_tokens": "max_steps",
+    "min_new_tokens": "min_steps",
+    "num_return_sequences": "n_best",
+    "length_penalty": "length_penalty",
+    "repetition_penalty": "repetition_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram_size",
+}
 SPLITS = ("sentences", "none")
 _LIMITS = ("source_max_tokens", "target_max_tokens")
 _STOCK_READER_KEYS = ("source_prefix", *_LIMITS)

@@ -10,20 +10,14 @@ from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.source import EXPORTED_MODEL_KEYS
 from allennlp_t5heads.checkpoints.transformers_format import SEARCH_DEFAULTS
 from allennlp_t5heads.files import PathLike
-from allennlp_t5heads.task import BEAM_SIZE, MAX_STEPS, Task
+from allennlp_t5heads.task import BEAM_SIZE, MAX_STEPS, SAMPLING, TRANSFORMERS_NAMES, Task
 
 logger = logging.getLogger(__name__)
 
 _TOKEN_IDS = ("pad_token_id", "eos_token_id", "decoder_start_token_id")
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p")
-# The keys of a `beam_search` block that generation_config.json has too, and their names there.
-_SEARCH_KEYS = {
-    "beam_size": "num_beams",
-    "max_steps": "max_new_tokens",
-    "min_steps": "min_new_tokens",
-    **{key: key for key in ("length_penalty", "repetition_penalty", "no_repeat_ngram_size")},
-    **{key: key for key in _SAMPLING_KEYS},
-}
+# The keys of a `beam_search` block that generation_config.json gets, and their names there.
+_SEARCH_KEYS = {ours: theirs for theirs, ours in TRANSFORMERS_NAMES.items() if ours != "n_best"}
+_SEARCH_KEYS.update(zip(SAMPLING, SAMPLING))
 _OUR_DEFAULTS = {"num_beams": BEAM_SIZE, "max_new_tokens": MAX_STEPS}
 
 _CARD = """\
@@ -168,7 +162,7 @@ def _block(checkpoint: Checkpoint) -> Dict[str, Any]:
 def _search_keys(checkpoint: Checkpoint) -> Dict[str, Any]:
     block = _block(checkpoint)
     keys = {name: block[key] for key, name in _SEARCH_KEYS.items() if block.get(key) is not None}
-    samples = keys.keys() & _SAMPLING_KEYS
+    samples = keys.keys() & SAMPLING
     return {"do_sample": True, "num_beams": 1, "top_k": 0, **keys} if samples else keys
 
 

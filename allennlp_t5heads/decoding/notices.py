@@ -14,7 +14,8 @@ logger = logging.getLogger(__name__)
 _LOOP = re.compile(r"(.{1,64}?)\1{2,}", re.DOTALL)  # in a text with a character for each token
 _LOOP_TOKENS = 8
 _REMEDIES = {
-    "truncated": "were truncated at {limit}. Raise the limit, unless the model is repeating itself.",
+    "truncated": "were truncated at {limit}. Raise the limit, unless the model is repeating "
+    "itself.",
     "unknown_token": f'hold the unknown token, shown as "{UNKNOWN}": the vocabulary lacks a '
     "character, as T5's lacks Ä and Ö. Add it with `allennlp t5heads add-tokens` and fine-tune, "
     "or use a model that has it. Banning the token makes outputs worse.",

@@ -11,19 +11,9 @@ from allennlp.nn.beam_search import BeamSearch, Constraint, FinalSequenceScorer,
 
 from allennlp_t5heads.data.grammars import GRAMMARS, grammar_of
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.task import BEAM_SIZE, MAX_STEPS
+from allennlp_t5heads.task import BEAM_SIZE, MAX_STEPS, SAMPLING, TRANSFORMERS_NAMES
 
-SAMPLING = ("temperature", "top_k", "top_p")
 ALLENNLPS = ("beam_size", "max_steps", "min_steps")  # the options that its `BeamSearch` holds too
-TRANSFORMERS_NAMES = {
-    "num_beams": "beam_size",
-    "max_new_tokens": "max_steps",
-    "min_new_tokens": "min_steps",
-    "num_return_sequences": "n_best",
-    "length_penalty": "length_penalty",
-    "repetition_penalty": "repetition_penalty",
-    "no_repeat_ngram_size": "no_repeat_ngram_size",
-}
 _NEAREST_OPTIONS = {
     **TRANSFORMERS_NAMES,
     "max_length": "max_steps",
@@ -114,6 +104,9 @@ class SearchOptions:
             given = {**given, **dict.fromkeys(GRAMMARS), **grammar_of(given)}
         return dataclasses.replace(self, **given)
 
+    def unsampled(self) -> "SearchOptions":
+        return dataclasses.replace(self, temperature=None, top_k=None, top_p=None, sampler=None)
+
     def for_each(self, count: int) -> List["SearchOptions"]:
         """The options of each of `count` texts, with its own one of `target_prefixes`."""
         prefixes = self.target_prefixes
@@ -162,6 +155,12 @@ class SearchOptions:
 OPTIONS: Dict[str, dataclasses.Field] = {
     field.name: field for field in dataclasses.fields(SearchOptions) if field.metadata
 }
+
+
+def for_stream(given: Dict[str, Any]) -> Dict[str, Any]:
+    if any(given.get(name) not in (None, 1) for name in ("beam_size", "n_best")):
+        raise InputError("A stream has one output, so beam_size and n_best (or n) must be 1.")
+    return {**given, "beam_size": 1, "n_best": 1}
 
 
 def refuse_unknown(name: str, others: Iterable[str] = ()) -> None:

@@ -1,28 +1,18 @@
 """What every protocol makes of a request's body, and the checks that they share."""
 
 import reprlib
-from typing import (
-    AbstractSet,
-    Any,
-    ClassVar,
-    Dict,
-    Iterator,
-    List,
-    Mapping,
-    NamedTuple,
-    Optional,
-    Sequence,
-)
+from typing import Any, ClassVar, Dict, Iterator, List, NamedTuple, Optional, Sequence, Set
 
 import pydantic
 
 from allennlp_t5heads.data.reader import Input
-from allennlp_t5heads.decoding.options import OPTIONS, SAMPLING, refuse_unknown
+from allennlp_t5heads.decoding.options import OPTIONS, refuse_unknown
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.serving import limits
 from allennlp_t5heads.serving.readings import Ask, Form, Reading
 from allennlp_t5heads.serving.transcript import Token
+from allennlp_t5heads.task import SAMPLING
 
 Json = Dict[str, Any]
 
@@ -35,7 +25,7 @@ class Served(NamedTuple):
     name: str
     token_texts: Sequence[str]  # of each id, in the middle of a text
     end: int  # the end token
-    fields: AbstractSet[str]  # that its task reads from a record
+    fields: Set[str]  # that its task reads from a record
 
     @classmethod
     def of(cls, predictor: T5HeadsPredictor, name: str) -> "Served":
@@ -83,7 +73,7 @@ class Fields(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(strict=True, extra="allow")
     # Fields that we cannot honour, each with the values that ask for nothing.
-    neutral: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    neutral: ClassVar[Dict[str, list]] = {}
 
     @classmethod
     def read(cls, body: Any) -> Any:
@@ -130,12 +120,10 @@ def option_schemas() -> Json:
 
 def ask(source: Input, options: Json, samples: bool = True) -> Ask:
     """A temperature of 0 is no sampling. A top_p of 1, which clients send unasked, is none too."""
-    options = dict(options)
     if options.get("temperature") == 0 and options["temperature"] is not False:
-        options.update(dict.fromkeys(SAMPLING))
-        samples = False
+        return Ask(source, {name: options[name] for name in options if name not in SAMPLING}, False)
     if options.get("top_p") == 1 and options.get("temperature") is None:
-        del options["top_p"]
+        options = {**options, "top_p": None}
     return Ask(source, options, samples)
 
 

@@ -48,8 +48,6 @@ class Completions(Call):
         for name, value in body.stream_options.items():
             if value and name != "include_usage":
                 raise InputError(f"This server cannot honour stream_options.{name[:100]}.")
-        if body.stream and (body.n or 1) > 1:
-            raise InputError("A stream has one output, so n must be 1.")
         prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         if not prompts:
             raise InputError("prompt is an empty list. Send one or more texts.")

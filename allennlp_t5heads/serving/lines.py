@@ -3,8 +3,6 @@
 import reprlib
 from typing import Any, Sequence
 
-import numpy
-
 from allennlp_t5heads.answers import output_line
 from allennlp_t5heads.data.grammars import GRAMMARS
 from allennlp_t5heads.decoding.options import OPTIONS
@@ -40,13 +38,7 @@ class PredictBatch(Call):
         return {"message": message, "error": message}  # allennlp-server's key, and everyone else's
 
     def answer(self, readings: Sequence[Reading]) -> Any:
-        lines = []
-        for reading in readings:
-            fields = reading.answer().fields()
-            # `predict` passes it through a tensor.
-            fields["predicted_log_probs"] = float(numpy.float32(fields["predicted_log_probs"]))
-            lines.append(output_line(fields, reading.question.about))
-        return lines
+        return [output_line(each.answer().fields(), each.question.about) for each in readings]
 
 
 class Predict(PredictBatch):

@@ -10,7 +10,7 @@ from allennlp_t5heads.data.grammars import GRAMMARS
 from allennlp_t5heads.data.reader import Input
 from allennlp_t5heads.decoding.alternatives import Alternatives
 from allennlp_t5heads.decoding.jobs import Job
-from allennlp_t5heads.decoding.options import OPTIONS, SAMPLING, SearchOptions
+from allennlp_t5heads.decoding.options import OPTIONS, SearchOptions, for_stream
 from allennlp_t5heads.decoding.sampling import Seeds
 from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
@@ -144,14 +144,11 @@ class Planner:
 
     def _options(self, ask: Ask, form: Form) -> SearchOptions:
         given = {name: value for name, value in ask.options.items() if value is not None}
-        for name in ("beam_size", "n_best") if form.stream else ():
-            if given.setdefault(name, 1) != 1:
-                raise InputError(f"A stream has one beam and one output, so {name} must be 1.")
+        given = for_stream(given) if form.stream else given
         if not isinstance(given.get("target_prefixes", ""), str):
             raise InputError("target_prefixes must be one text here.")
-        unsampled: Dict[str, Any] = {} if ask.samples else dict.fromkeys([*SAMPLING, "sampler"])
         try:
-            options = replace(self._own, **unsampled).updated(**given)
+            options = (self._own if ask.samples else self._own.unsampled()).updated(**given)
         except OverflowError:
             numbers = [name for name in given if OPTIONS[name].metadata["kind"].type is float]
             raise InputError(f"{' or '.join(numbers)} is too large.") from None

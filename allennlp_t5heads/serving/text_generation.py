@@ -4,12 +4,12 @@ from typing import Any, Dict, Iterator, List, Optional, Sequence
 
 from pydantic import ConfigDict, Field
 
-from allennlp_t5heads.decoding.options import SAMPLING, TRANSFORMERS_NAMES
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.serving import limits
 from allennlp_t5heads.serving.calls import Call, Fields, Json, Served, ask, stops
 from allennlp_t5heads.serving.readings import Form, Reading
 from allennlp_t5heads.serving.transcript import END, LENGTH, STOP, Token
+from allennlp_t5heads.task import SAMPLING, TRANSFORMERS_NAMES
 
 _FINISHES = {END: "eos_token", STOP: "stop_sequence", LENGTH: "length"}
 _ERRORS = {401: "unauthorized", 403: "forbidden", 429: "overloaded", 500: "generation"}

@@ -122,7 +122,7 @@ def test_an_output_ends_at_a_stop_sequence(complete, hub, predictor, server, bea
         ({"own": {"beam_sise": 2}}, "Did you mean beam_size"),
         ({"own": {"max_steps": 2}}, "max_steps is given twice"),
         ({"own": {"beam_size": 2}, "stream": True}, "beam_size"),
-        ({"n": 2, "stream": True}, "n must be 1"),
+        ({"n": 2, "stream": True}, r"\(or n\) must be 1"),
     ],
 )
 def test_what_cannot_be_honoured_is_named(complete, keys, named):
