@@ -12,7 +12,6 @@ from setuptools.command.build_py import build_py
 BOTH_STACKS = [
     "filelock",
     "huggingface-hub",
-    "ijson",
     "matplotlib",
     "more-itertools",
     "openpyxl",

@@ -6,9 +6,8 @@ import os
 import re
 import sys
 import zlib
-from contextlib import contextmanager
-from itertools import count
-from typing import IO, Callable, Iterable, Iterator, List, TypeVar
+from contextlib import nullcontext
+from typing import Any, Callable, Iterable, Iterator, List, TypeVar
 
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
@@ -36,56 +35,54 @@ def stored_lines(path: PathLike, encoding: str, newline: str = "\n") -> Iterator
     LF and CRLF end a line, and CR only in a file without those. Corpora hold stray carriage
     returns, form feeds and U+2028, and splitting at one would put parallel files out of step.
     """
-    with open_text(path, "utf-8" if encoding == DEFAULT_ENCODING else encoding, newline) as stream:
-        for number in count(1):
-            try:
-                line = stream.readline(RECORD_LIMIT + len("\ufeff\r\n"))
-            except UnicodeError as error:
-                raise undecodable(path, encoding, number, error) from None
-            if not line:
-                return
-            if number == 1:
-                _refuse_binary(path, line)
-                if not line.endswith("\n") and "\r" in line.rstrip("\r"):
-                    if not os.path.isfile(path):  # A pipe cannot be read again.
-                        raise InputError(f"{path}: lines end in CR alone. Give it as a file.")
-                    yield from stored_lines(path, encoding, "\r")
-                    return
-            if len(line) > RECORD_LIMIT and len(bare(line)) > RECORD_LIMIT:
-                raise too_long(f"{path}, line {number}")
-            yield line
+    longest = RECORD_LIMIT + len("\ufeff\r\n")
+    for number, line in enumerate(pieces(path, encoding, longest, newline), start=1):
+        if number == 1 and "\0" in line:  # Such a file may decode to nonsense without an error.
+            raise InputError(
+                f"{path}, line 1: there are NUL characters, so this is a binary file or UTF-16. "
+                "Save it as UTF-8 text, or set the reader's `encoding`. A gzip file's name must "
+                "end in .gz."
+            )
+        if number == 1 and not line.endswith("\n") and "\r" in line.rstrip("\r"):
+            if not os.path.isfile(path):  # A pipe cannot be read again.
+                raise InputError(f"{path}: lines end in CR alone. Give it as a file.")
+            yield from stored_lines(path, encoding, "\r")
+            return
+        if len(line) > RECORD_LIMIT and len(bare(line)) > RECORD_LIMIT:
+            raise too_long(f"{path}, line {number}")
+        yield line
 
 
-@contextmanager
-def open_text(path: PathLike, encoding: str, newline: str = "\n") -> Iterator[IO[str]]:
-    """Open a file for reading; a failure to open or to decompress it becomes an `InputError`."""
-    name = os.fspath(path)
+def pieces(path: PathLike, encoding: str, size: int = 8192, newline: str = "\n") -> Iterator[str]:
+    """A file's lines, or standard input's for "-". One of over `size` characters is in pieces."""
+    opener: Any = gzip.open if os.fspath(path).lower().endswith(".gz") else open
+    encoding, line = "UTF-8" if encoding == DEFAULT_ENCODING else encoding, 1
     try:
-        "".encode(encoding)
+        with nullcontext(sys.stdin.buffer) if path == "-" else opener(path, "rb") as file:
+            stream = io.TextIOWrapper(file, encoding, newline=newline)
+            try:
+                while piece := stream.readline(size):
+                    yield piece
+                    line += piece.endswith(newline)
+            finally:
+                stream.detach()  # or it would close standard input
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):  # Its block of bytes began on this line.
+            line += error.object.count(b"\n", 0, error.start)
+        raise InputError(
+            f"{path}, line {line}: this is not {encoding} text. Save the file as UTF-8 text, or "
+            'name its encoding, such as "cp1252" or "utf-16", in the reader\'s `encoding` or with '
+            "--encoding."
+        ) from None
     except LookupError:
         raise InputError(f'encoding "{encoding}" is unknown. Try "utf-8" or "cp1252".') from None
-    try:
-        if name == "-":
-            stdin = io.TextIOWrapper(sys.stdin.buffer, encoding=encoding, newline="\n")
-            try:
-                yield stdin
-            finally:
-                stdin.detach()  # or the wrapper would close standard input
-        else:
-            opener = gzip.open if name.lower().endswith(".gz") else open
-            with opener(name, "rt", encoding=encoding, newline=newline) as stream:
-                yield stream
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
-def chunks(
-    items: Iterable[T],
-    count: int,
-    size: Callable[[T], int] = len,  # type: ignore[assignment]
-) -> Iterator[List[T]]:
+def chunks(items: Iterable[T], count: int, size: Callable[[T], int]) -> Iterator[List[T]]:
     """Groups of `count` items, or of fewer if their `size` in characters reaches the limit."""
     chunk: List[T] = []
     characters = 0
@@ -112,26 +109,6 @@ def too_long(place: str) -> InputError:
     )
 
 
-def undecodable(path: PathLike, encoding: str, line: int, error: UnicodeError) -> InputError:
-    """The error for bytes that `encoding` refused, in a block that began on `line`."""
-    if isinstance(error, UnicodeDecodeError):
-        line += error.object.count(b"\n", 0, error.start)
-    name = "UTF-8" if encoding == DEFAULT_ENCODING else encoding
-    return InputError(
-        f"{path}, line {line}: this is not {name} text. Save the file as UTF-8 text, or name its "
-        'encoding, such as "cp1252" or "utf-16", in the reader\'s `encoding` or with --encoding.'
-    )
-
-
 def excerpt(text: str, length: int = 120) -> str:
     """The start of a user's text, quoted so that tabs and line breaks show in a message."""
     return repr(text if len(text) <= length else text[:length] + "...")
-
-
-def _refuse_binary(path: PathLike, line: str) -> None:
-    """Such a file may decode to nonsense without an error."""
-    if "\0" in line:
-        raise InputError(
-            f"{path}, line 1: there are NUL characters, so this is a binary file or UTF-16. Save "
-            "it as UTF-8 text, or set the reader's `encoding`. A gzip file's name must end in .gz."
-        )

@@ -2,23 +2,11 @@
 
 import json
 import re
-from contextlib import suppress
-from decimal import Decimal
 from itertools import count, islice
-from typing import IO, Any, Container, Dict, Iterator, List, Optional, Sequence, Tuple, Union
+from typing import Any, Container, Dict, Iterator, List, Optional, Sequence, Tuple, Union
 
-import ijson
-
-from allennlp_t5heads.data.lines import (
-    RECORD_LIMIT,
-    SURROGATE,
-    excerpt,
-    extension,
-    open_text,
-    read_lines,
-    too_long,
-    undecodable,
-)
+from allennlp_t5heads.data import lines
+from allennlp_t5heads.data.lines import RECORD_LIMIT, SURROGATE, excerpt, extension, too_long
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 
@@ -30,6 +18,9 @@ _ABSENT = object()
 _DEPTH_LIMIT = 100
 _TOO_DEEP = f"it is nested too deeply, over {_DEPTH_LIMIT} levels"
 _SQUAD_OPENING = re.compile(r'"data"\s*:\s*\[\s*\{[^{\[]*"paragraphs"\s*:\s*\[')
+# What comes before an array's first item, and before each other, or else the array's end.
+_FIRST = re.compile(r"[\s\ufeff]*\[\s*(?P<end>\]\s*)?")
+_NEXT = re.compile(r"\s*(?:,|(?P<end>\]))\s*")
 _FORMS = "Give one JSON object on each line, one array of objects, or SQuAD's format."
 
 
@@ -41,6 +32,10 @@ class _Number(float):
 
     def __str__(self) -> str:
         return self.spelling
+
+
+# NaN, which pandas leaves in a gap, is None.
+_DECODER = json.JSONDecoder(parse_float=_Number, parse_constant=lambda name: None)
 
 
 class ClassNumber(int):
@@ -84,27 +79,26 @@ def read_records(path: PathLike, encoding: str) -> Records:
         return (_array_items if form == "array" else _squad_questions)(path, encoding)
     return (
         (number, parse_json(line, f"{path}, line {number}") if line.strip() else None)
-        for number, line in enumerate(read_lines(path, encoding), start=1)
+        for number, line in enumerate(lines.read_lines(path, encoding), start=1)
     )
 
 
 def json_form(path: PathLike, encoding: str) -> str:
     """Every form of JSON is published under every extension, so the file's opening decides."""
-    with open_text(path, encoding) as stream:
-        opening = "".join(piece for _, piece in islice(_pieces(stream, path, encoding), 20))
-    if opening.lstrip().startswith("["):
+    opening = "".join(islice(lines.pieces(path, encoding), 20))
+    if _FIRST.match(opening):
         return "array"
     return "squad" if _SQUAD_OPENING.search(opening) else "lines"
 
 
 def parse_json(text: str, place: str) -> Any:
-    """The value of a JSON text. NaN, which pandas leaves in a gap, is None."""
     try:
-        value = json.loads(text.lstrip("\ufeff"), parse_float=_Number, parse_constant=_gap)
-    except RecursionError:
-        raise _invalid(place, _TOO_DEEP) from None
-    except ValueError as error:
-        raise _invalid(place, str(error).replace("line 1 column", "column")) from None
+        return _shallow(_DECODER.decode(text.lstrip("\ufeff")), place)
+    except (ValueError, RecursionError) as error:
+        raise _invalid(place, error) from None
+
+
+def _shallow(value: Any, place: str) -> Any:
     level = [value]
     for _ in range(_DEPTH_LIMIT + 1):
         level = [child for parent in level for child in _children(parent)]
@@ -189,7 +183,7 @@ def all_texts(value: Any, place: str) -> Iterator[str]:
 
 def as_plain_json(record: dict) -> dict:
     """A copy that `json.dumps` can write: dates and the like become text."""
-    return json.loads(json.dumps(record, default=str), parse_constant=_gap)
+    return json.loads(json.dumps(record, default=str), parse_constant=lambda name: None)
 
 
 def missing_field(record: Any, key: str, field: FieldName, place: str) -> InputError:
@@ -235,70 +229,44 @@ def _children(value: Any) -> Any:
     return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
-def _gap(_: str) -> None:
-    return None
-
-
-def _invalid(place: str, reason: str) -> InputError:
+def _invalid(place: str, cause: Union[str, Exception]) -> InputError:
+    reason = _TOO_DEEP if isinstance(cause, RecursionError) else str(cause)
+    reason = reason.replace("line 1 column", "column")
     return InputError(f"{place}: this is not valid JSON ({reason}). {_FORMS}")
 
 
-def _pieces(stream: IO[str], path: PathLike, encoding: str) -> Iterator[Tuple[int, str]]:
-    """Numbered lines, with long ones in pieces: a whole file may be one line."""
-    line = 1
-    try:
-        for index, piece in enumerate(iter(lambda: stream.readline(8192), "")):
-            yield line, piece if index else piece.lstrip("\ufeff")
-            line += piece.endswith("\n")
-    except UnicodeError as error:
-        raise undecodable(path, encoding, line, error) from None
-
-
-def _whole_file(path: PathLike, encoding: str) -> Any:
-    with open_text(path, encoding) as stream:
-        return parse_json("".join(piece for _, piece in _pieces(stream, path, encoding)), str(path))
-
-
 def _array_items(path: PathLike, encoding: str) -> Records:
-    events = ijson.sendable_list()
-    # The backends in C turn half an emoji into "?" without an error.
-    parser = ijson.get_backend("python").basic_parse_coro(events)
-    line = first_line = 1
-    depth = size = done = 0
-    try:
-        with open_text(path, encoding) as stream:
-            for line, piece in _pieces(stream, path, encoding):
-                size += len(piece)
-                if size > RECORD_LIMIT:
-                    raise too_long(f"{path}, line {first_line}")
-                parser.send(piece.encode())
-                for event, value in events:
-                    was_inside = depth > 0
-                    if depth == 1:
-                        builder, first_line = ijson.ObjectBuilder(), line
-                    depth += event.startswith("start_") - event.startswith("end_")
-                    if depth > _DEPTH_LIMIT:
-                        raise _invalid(f"{path}, line {line}", _TOO_DEEP)
-                    if was_inside and depth > 0:
-                        builder.event(
-                            event, _Number(str(value)) if type(value) is Decimal else value
-                        )
-                        if depth == 1:
-                            yield first_line, builder.value
-                            size, done = 0, done + 1
-                events.clear()
-        parser.close()
-    except (ijson.JSONError, ValueError) as error:
-        if "symbol 'N'" not in str(error):
-            raise _invalid(f"{path}, line {line}", str(error)) from None
-        # Python writes NaN, which is not JSON. Only its own parser reads that, and all at once.
-        yield from enumerate(_whole_file(path, encoding)[done:], start=done + 1)
-    finally:
-        with suppress(ijson.JSONError):  # a parser that was left early complains as it closes
-            parser.close()
+    """Parses one item at a time, in a window of the text that is longer than any."""
+    blocks = map("".join, lines.chunks(lines.pieces(path, encoding), RECORD_LIMIT, len))
+    text, end, line, between = "", 0, 1, _FIRST
+    while True:
+        while len(text) - end <= RECORD_LIMIT and (block := next(blocks, "")):
+            text, end = text[end:] + block, 0
+        gap = between.match(text, end)
+        line += gap[0].count("\n") if gap else 0
+        place, between = f"{path}, line {line}", _NEXT
+        if gap is None or (gap["end"] and gap.end() < len(text)):
+            raise _invalid(place, "the array lacks a comma or its end, or something follows it")
+        if gap["end"]:
+            return
+        start = gap.end()
+        try:
+            item, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            end = len(text) if error.msg.startswith("Unterminated") else error.pos
+            if end - start <= RECORD_LIMIT:
+                line += text.count("\n", start, error.pos)
+                raise _invalid(f"{path}, line {line}", error.msg) from None
+        except (ValueError, RecursionError) as error:
+            raise _invalid(place, error) from None
+        if end - start > RECORD_LIMIT:
+            raise too_long(place)
+        yield line, _shallow(item, place)
+        line += text.count("\n", start, end)
 
 
 def _squad_questions(path: PathLike, encoding: str) -> Records:
+    whole = parse_json("".join(lines.pieces(path, encoding)), str(path))
     questions = (
         {
             "id": question.get("id"),
@@ -307,7 +275,7 @@ def _squad_questions(path: PathLike, encoding: str) -> Records:
             "question": question["question"],
             "answers": _squad_answers(question),
         }
-        for article in _whole_file(path, encoding)["data"]
+        for article in whole["data"]
         for paragraph in article["paragraphs"]
         for question in paragraph["qas"]
     )

@@ -296,8 +296,15 @@ def test_an_array_streams(write, indent):
     read_so_far = [next(pairs) for _ in texts]
     assert [pair.values[0] for pair in read_so_far] == texts
     assert read_so_far[-1].line == (2 + 4 * 299 if indent else 1)
-    with pytest.raises(InputError, match="Incomplete"):
+    with pytest.raises(InputError, match="lacks a comma or its end"):
         next(pairs)
+
+
+def test_an_array_may_be_longer_than_the_limit_of_a_record(write):
+    texts = [letter * (RECORD_LIMIT // 3) for letter in "abcdefghij"]
+    rows = [{"source": text, "target": 1} for text in texts]
+    found = FileFormat().read(write("a.json", json.dumps(rows, indent=1)))
+    assert [(row.line, *row.values) for row in found] == list(zip(range(2, 42, 4), texts))
 
 
 def test_an_array_may_hold_pythons_nan(write):
@@ -444,7 +451,8 @@ BAD_FILES = {
     "squad.json": ('{"data": [{"paragraphs": [{"context": "a"}]}]}', "SQuAD.*qas"),
     "strings.json": ('["a"]', "not a JSON object"),
     "typo.json": ('[\n{"source": "a",\n"target" "b"}]', "line 3: .*not valid JSON"),
-    "two_arrays.json": ("[]\n[]", "line 2: .*Additional data"),
+    "last_comma.json": ('[{"source": "a", "target": "b"},\n]', "line 2: .*not valid JSON"),
+    "two_arrays.json": ("[]\n[]", "line 2: .*something follows"),
     "huge.jsonl": (JSONL + json.dumps({"source": "a" * RECORD_LIMIT}), "line 3: .*limit"),
     "huge.json": (json.dumps([{"source": "a" * RECORD_LIMIT}]), "line 1: .*limit"),
     "huger.json": ('[\n{"source": "' + "a" * 3 * RECORD_LIMIT, "line 2: .*limit"),
