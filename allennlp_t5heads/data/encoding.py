@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from os.path import commonprefix
 from typing import List, NamedTuple, Optional, Sequence
 
 from allennlp_t5heads.data.lines import RECORD_LIMIT, SURROGATE, chunks, excerpt, too_long
@@ -112,7 +113,7 @@ class SideEncoder:
             )
         # A value's tokens lie between the ends of the texts up to it and through it.
         starts = ["".join(segments[:count]) for count in range(1, len(segments))]
-        ends = [_shared_length(ids, row[:-1]) for row in self.tokenizer.encode(starts)]
+        ends = [len(commonprefix([ids, row[:-1]])) for row in self.tokenizer.encode(starts)]
         values = [list(range(start, end)) for start, end in zip(ends[::2], ends[1::2])]
         dropped: set = set()
         while len(ids) - len(dropped) > self.max_tokens and any(values):
@@ -126,7 +127,3 @@ class SideEncoder:
             logger.warning(message)
         elif self._warnings[kind] == _MOST_WARNINGS:
             logger.warning(f"{message} This is the last warning of its kind.")
-
-
-def _shared_length(ids: List[int], start: List[int]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(ids, start)) if a != b), len(start))

@@ -21,6 +21,9 @@ from allennlp_t5heads.tokenization import TextTokenizer
 
 # What a reader's pairs are for.
 TRAINING, SCORING, PREDICTION = "training", "scoring", "prediction"
+# The reader's keys that say how a part's files are laid out. The others are the task's.
+LAYOUT_KEYS = """source_field target_field source_suffix target_suffix encoding quoting sheet
+    max_instances group_by_source span_corruption""".split()
 
 _PRETRAINING_TOKENS = 512  # on each side of a corrupted window, where the task sets no limit
 # A longer sentence is cut into pieces, so that its translation fits the usual `max_steps`.
@@ -36,7 +39,6 @@ class Part:
         tokenizer: TextTokenizer,
         model_name: str,
     ) -> None:
-        """`layout` holds those of the reader's keys that are not the task's."""
         self.task, self.template, self.role, self.tokenizer = task, task.template, role, tokenizer
         self.sources = SideEncoder("source", tokenizer, task.source_max_tokens, model_name)
         self.targets = SideEncoder("target", tokenizer, task.target_max_tokens, model_name)

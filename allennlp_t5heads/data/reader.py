@@ -20,11 +20,12 @@ from allennlp_t5heads.data.formats import Entry
 from allennlp_t5heads.data.frames import frame_rows, plain_fields
 from allennlp_t5heads.data.lines import DEFAULT_ENCODING
 from allennlp_t5heads.data.pairs import Pair, Prompt, grouped, in_chunks
-from allennlp_t5heads.data.part import PREDICTION, SCORING, TRAINING, Part
+from allennlp_t5heads.data.part import LAYOUT_KEYS, PREDICTION, SCORING, TRAINING, Part
 from allennlp_t5heads.data.paths import as_list, named_paths, plain
 from allennlp_t5heads.data.routing import Parts
 from allennlp_t5heads.data.summary import Summary
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.task import KEYS
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class T5HeadsReader(DatasetReader):
         split: Any = _INHERITED,
         fallback_limits: Any = None,
     ) -> None:
+        keys = {key: value for key, value in locals().items() if key in (*KEYS, *LAYOUT_KEYS)}
         super().__init__(
             max_instances=max_instances,
             manual_distributed_sharding=True,
@@ -75,28 +77,6 @@ class T5HeadsReader(DatasetReader):
         self.tokenizer, task = tokenizer_and_task(model_name, serialization_dir)
         self._inherited = task.limited_by(plain(fallback_limits))
         self._model_name, self._temperature = str(model_name), mixing_temperature
-        keys = dict(
-            source_prefix=source_prefix,
-            source_template=source_template,
-            target_labels=target_labels,
-            source_max_tokens=source_max_tokens,
-            target_max_tokens=target_max_tokens,
-            split=split,
-            no_answer=no_answer,
-            writes_sentinels=writes_sentinels,
-            numeric_labels=numeric_labels,
-            parts=parts,
-            source_field=source_field,
-            target_field=target_field,
-            source_suffix=source_suffix,
-            target_suffix=target_suffix,
-            encoding=encoding,
-            quoting=quoting,
-            sheet=sheet,
-            max_instances=max_instances,
-            group_by_source=group_by_source,
-            span_corruption=span_corruption,
-        )
         self._longest = [0, 0]  # source and target; its copies for training and scoring share it
         self._set({key: plain(keys[key]) for key in keys if keys[key] is not _INHERITED}, TRAINING)
 
@@ -277,13 +257,14 @@ class T5HeadsReader(DatasetReader):
             self._met_parts.update(pair.part for pair in chunk)
             encoded = [] if part.corruption else self.parts.map(Part.encode, chunk)
             for pair, sides in zip(chunk, encoded):
-                texts = "".join(self.parts[pair.part].segments(pair)), *pair.references[:1]
-                for index, (text, side) in enumerate(zip(texts, sides)):
-                    summary.sides[index].add(text, side, pair)
+                summary.add_source("".join(self.parts[pair.part].segments(pair)), sides[0], pair)
+                for index, side in enumerate(sides):
                     self._longest[index] = max(self._longest[index], len(side.ids))
                 self._met_sentinels |= [part.has_sentinels(side) for side in sides] == [False, True]
                 if pair.label is not None:
                     self._met_numbers[pair.part] = not isinstance(pair.label, str)
+            if part.needs_targets:
+                summary.add_targets([(pair, sides[1]) for pair, sides in zip(chunk, encoded)])
             self._count_units(chunk)
         if part.corruption is not None:
             window = part.corruption.window
@@ -323,7 +304,7 @@ class T5HeadsReader(DatasetReader):
     ) -> Iterator[Pair]:
         """The pairs of the part `name`, but for rows that name another."""
         part = self.parts[name or self.parts.default]
-        needs_targets, findings = part.needs_targets, summary.findings if summary else Findings()
+        needs_targets, findings = part.needs_targets, summary or Findings()
         may_name_parts = self.task.parts and part.corruption is None
         route = partial(self.parts.entry, needs_targets=needs_targets) if may_name_parts else None
         how = part.fields, findings, needs_targets, self._role == PREDICTION, route
@@ -335,7 +316,7 @@ class T5HeadsReader(DatasetReader):
 
         pairs: Iterator[Pair] = (pair(e) for path in paths for e in part.format.read(path, *how))
         if part.corruption is not None:
-            on_line = summary.sides[0].add if summary else lambda *_: None
+            on_line = summary.add_source if summary else lambda *_: None
             cut = windows(pairs, self.tokenizer, part.corruption.window, on_line)
             pairs = (window._replace(part=name or self.parts.default) for window in cut)
         elif part.groups:

@@ -8,6 +8,7 @@ Any split of the text into tokens is allowed, so a model keeps the one that it w
 import json
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from os.path import commonprefix
 from typing import Any, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 import numpy
@@ -219,9 +220,7 @@ class Cursor:
 
     def _move_to(self, tokens: Tuple[int, ...]) -> None:
         fed = self._fed
-        shared = min(len(fed), len(tokens))
-        if fed[:shared] != tokens[:shared]:
-            shared = next(n for n, (old, new) in enumerate(zip(fed, tokens)) if old != new)
+        shared = len(fed if fed == tokens[: len(fed)] else commonprefix([fed, tokens]))
         if shared < len(fed):
             self._matcher.rollback(len(fed) - shared)
         self._matcher.consume_tokens(tokens[shared:])
