@@ -140,7 +140,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.8",
     package_dir={"": "."},  # an editable install is then a plain path, which costs no start-up time
-    packages=find_packages(include=["allennlp_t5heads", "allennlp_t5heads.*"]),
+    packages=[*find_packages(include=["allennlp_t5heads*"]), "allennlp_t5heads.serving"],
     py_modules=["allennlp_t5heads_deferral", "allennlp_t5heads_hook"],
     package_data={"": ["*.html", "*.js", "*.css", "*.c", "*.h", "*/*.html", "*/*.js", "*/*.css"]},
     install_requires=[

@@ -55,7 +55,7 @@ def train(
             stored[f"{key}_data_path"] = os.path.abspath(Path(folder, name + suffix))
             if not reader.keys() & _FIELD_KEYS and not {"source", "target"} >= set(columns):
                 reader.update(plain_fields(columns))
-    with _logging_as_it_was():
+    with logging_as_it_was():
         config = _config({"model": model, **arguments}, reader, overrides or {}, folder, force)
         config.params.update(stored)
         keys = config.as_flat_dict()  # Training uses the config up.
@@ -101,7 +101,7 @@ def _config(
 
 
 @contextmanager
-def _logging_as_it_was() -> Iterator[None]:
+def logging_as_it_was() -> Iterator[None]:
     """AllenNLP takes over the process's logs, and would go on writing them into the run's."""
     root = logging.getLogger()
     handlers, level = list(root.handlers), root.level

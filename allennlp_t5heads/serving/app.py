@@ -1,4 +1,7 @@
-"""The routes, and the server that listens for them."""
+"""The routes, and the server that listens for them.
+
+This folder has no __init__.py, so that AllenNLP's search of a plugin does not import FastAPI.
+"""
 
 import gc
 import logging

@@ -90,15 +90,10 @@ def _as_strings(env):
 @contextlib.contextmanager
 def _logging_to(stream):
     """Logs as the command does, and undoes what `allennlp train` does to the root logger."""
-    root = logging.getLogger()
-    handlers, level = root.handlers[:], root.level
-    root.handlers = [*handlers, logging.StreamHandler(stream)]
-    root.setLevel(logging.INFO)
-    logging.getLogger("allennlp.common.params").disabled = False  # as `evaluate` leaves it
-    try:
+    from allennlp_t5heads.notebook import logging_as_it_was
+
+    with logging_as_it_was():
+        logging.getLogger().addHandler(logging.StreamHandler(stream))
+        logging.getLogger().setLevel(logging.INFO)
+        logging.getLogger("allennlp.common.params").disabled = False  # as `evaluate` leaves it
         yield
-    finally:
-        for handler in set(root.handlers) - set(handlers):
-            handler.close()
-        root.handlers = handlers
-        root.setLevel(level)
