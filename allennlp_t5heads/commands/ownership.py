@@ -1,12 +1,13 @@
 """Tells our models from other people's, for which AllenNLP's commands and archives stay its own."""
 
 import os
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
+from allennlp.common import plugins
 from allennlp.common.checks import ConfigurationError
-from allennlp.models import Archive, Model
+from allennlp.models import Model
 
-from allennlp_t5heads.checkpoints import archive_run, open_model
+import allennlp_t5heads_deferral as deferral
 from allennlp_t5heads.checkpoints.opening import OtherModelError, open_source
 from allennlp_t5heads.checkpoints.stored_config import as_block, only_registered_parts
 from allennlp_t5heads.errors import InputError
@@ -26,7 +27,7 @@ def is_our_config(config: Mapping[str, Any]) -> bool:
 
 def is_our_model(name: str) -> bool:
     """True unless `name` is an AllenNLP archive or run folder of another kind of model."""
-    if not _is_stored(name):
+    if not is_stored(name):
         return True
     try:
         with open_source(name, with_weights=False) as source:
@@ -37,19 +38,14 @@ def is_our_model(name: str) -> bool:
         return is_our_config(config)
 
 
-def archive_model(stock: Callable, serialization_dir: PathLike, **kwargs: Any) -> str:
-    if is_our_model(str(serialization_dir)):
-        return str(archive_run(serialization_dir))
-    return stock(serialization_dir, **kwargs)
+def import_waiting_plugins() -> None:
+    """For a quick start, AllenNLP's other parts wait until a model or a config needs one."""
+    if deferral.has_deferred:
+        with deferral.collector_at_rest():
+            deferral.import_deferred()
+            plugins.import_plugins()
 
 
-def load_archive(stock: Callable, archive_file: PathLike, *args: Any, **kwargs: Any) -> Archive:
-    """Any stored model is opened as data, also by `Predictor.from_path`."""
-    if _is_stored(archive_file):
-        return open_model(archive_file, *args, **{**kwargs, "any_model": True, "may_train": True})
-    return stock(archive_file, *args, **kwargs)
-
-
-def _is_stored(name: PathLike) -> bool:
+def is_stored(name: PathLike) -> bool:
     """False for a name on the hub, which is never taken for an AllenNLP model."""
     return os.path.exists(os.path.expanduser(name)) or "://" in str(name)

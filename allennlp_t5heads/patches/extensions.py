@@ -1,12 +1,72 @@
 """Where our code stands in for AllenNLP's, because no registry leads there."""
 
-from typing import Any, Callable
+import logging
+import sys
+from importlib.util import find_spec
+from typing import Any, Callable, List
 
-from allennlp_t5heads.checkpoints import stored_config
-from allennlp_t5heads.commands import error_exit, ownership, plugins, terminal
+from allennlp.common import Params, Registrable, plugins
+from allennlp.common.util import push_python_path
+from allennlp.models import Archive
+
+import allennlp_t5heads_deferral as deferral
+from allennlp_t5heads.checkpoints import archive_run, open_model, stored_config
+from allennlp_t5heads.commands import error_exit, terminal
+from allennlp_t5heads.commands.ownership import import_waiting_plugins, is_our_model, is_stored
 from allennlp_t5heads.compat.serialization import HAS_WEIGHTS_ONLY
 from allennlp_t5heads.data.reader import T5HeadsReader
+from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.patches.mechanism import lend, patch
+
+
+def _import_plugins_or_wait(stock: Callable) -> None:
+    if not terminal.wants_all_logs():
+        plugins.logger.setLevel(logging.WARNING)
+    # A user's own code gets AllenNLP as it expects it: whole, and before itself.
+    lists_a_plugin = set(plugins.discover_plugins()) - {"allennlp_t5heads"}
+    if not deferral.has_deferred:
+        with deferral.collector_at_rest():
+            stock()
+    elif lists_a_plugin or any(word.startswith("--inc") for word in sys.argv):
+        import_waiting_plugins()
+
+
+def _include_package(stock: Callable, name: str) -> None:
+    package = name.partition(".")[0]
+    with push_python_path("."):
+        if not package or not (package in sys.modules or find_spec(package)):
+            raise InputError(f"--include-package {name} is neither in this folder nor installed.")
+    stock(name)
+
+
+def _pop_choice(
+    stock: Callable, params: Params, key: str, choices: List[Any], *args: Any, **kwargs: Any
+) -> Any:
+    if deferral.has_deferred and key in params and params.params[key] not in choices:
+        registries = [names for names in Registrable._registry.values() if {*names} == {*choices}]
+        import_waiting_plugins()
+        choices = [name for names in registries for name in names] or choices
+    return stock(params, key, choices, *args, **kwargs)
+
+
+def _resolve_class_name(stock: Callable, cls: type, name: str) -> Any:
+    if name not in Registrable._registry[cls]:
+        import_waiting_plugins()
+    return stock(cls, name)
+
+
+def _archive_model(stock: Callable, serialization_dir: PathLike, **kwargs: Any) -> str:
+    if is_our_model(str(serialization_dir)):
+        return str(archive_run(serialization_dir))
+    return stock(serialization_dir, **kwargs)
+
+
+def _load_archive(stock: Callable, archive_file: PathLike, *args: Any, **kwargs: Any) -> Archive:
+    """Any stored model is opened as data, also by `Predictor.from_path`."""
+    if is_stored(archive_file):
+        return open_model(archive_file, *args, **{**kwargs, "any_model": True, "may_train": True})
+    return stock(archive_file, *args, **kwargs)
 
 
 def _import_without_downloads(stock: Callable, *args: Any, **kwargs: Any) -> None:
@@ -35,20 +95,20 @@ def _build_training(stock: Callable, cls: type, *args: Any, **keys: Any) -> Any:
 
 
 patch("allennlp.commands.main", error_exit.main)
-patch("allennlp.commands.import_module_and_submodules", plugins.include_package)
-patch("allennlp.commands.import_plugins", plugins.import_plugins_or_wait)
+patch("allennlp.commands.import_module_and_submodules", _include_package)
+patch("allennlp.commands.import_plugins", _import_plugins_or_wait)
 patch("allennlp.common.Registrable.resolve_class_name", stored_config.resolve_class_name)
-patch("allennlp.common.Params.pop_choice", plugins.pop_choice)
-patch("allennlp.common.Registrable.resolve_class_name", plugins.resolve_class_name)
+patch("allennlp.common.Params.pop_choice", _pop_choice)
+patch("allennlp.common.Registrable.resolve_class_name", _resolve_class_name)
 patch("allennlp.common.plugins.import_module_and_submodules", _import_without_downloads)
 
 patch("allennlp.common.logging.prepare_global_logging", terminal.prepare_logging)
 patch("allennlp.common.Tqdm.tqdm", terminal.progress_bar)
 
-patch("allennlp.commands.train.archive_model", ownership.archive_model)
-patch("allennlp.models.archival.load_archive", ownership.load_archive)
-patch("allennlp.models.load_archive", ownership.load_archive)
-patch("allennlp.predictors.predictor.load_archive", ownership.load_archive)
+patch("allennlp.commands.train.archive_model", _archive_model)
+patch("allennlp.models.archival.load_archive", _load_archive)
+patch("allennlp.models.load_archive", _load_archive)
+patch("allennlp.predictors.predictor.load_archive", _load_archive)
 if not HAS_WEIGHTS_ONLY:
     patch("torch.load", stored_config.load_only_tensors)
 

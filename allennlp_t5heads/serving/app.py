@@ -5,7 +5,6 @@ This folder has no __init__.py, so that AllenNLP's search of a plugin does not i
 
 import gc
 import logging
-import signal
 import socket
 import sys
 from contextlib import asynccontextmanager
@@ -20,6 +19,7 @@ from starlette.exceptions import HTTPException
 from allennlp_t5heads.serving import completions, limits, lines, text_generation
 from allennlp_t5heads.serving.calls import Call
 from allennlp_t5heads.serving.service import Exchange, Service, refusal
+from allennlp_t5heads.training.stopping import signals_go_to
 
 logger = logging.getLogger(__name__)
 
@@ -112,13 +112,11 @@ def serve(service: Service, listener: socket.socket) -> None:
         timeout_keep_alive=75,  # Load balancers keep an idle connection for 60 seconds.
     )
     server = uvicorn.Server(config)
-    # uvicorn sends itself the signal again when it has finished, which must not fail the command.
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
-            signal.signal(getattr(signal, name), server.handle_exit)
     # Warnings about an input quote it. An answer tells its own client instead.
     logging.getLogger("allennlp_t5heads").setLevel(logging.ERROR)
     logging.getLogger(__package__).setLevel(logging.INFO)
     gc.freeze()  # A full collection would walk the libraries' million objects between two steps.
     sys.setswitchinterval(0.0005)  # The scheduler asks for the interpreter after each call into C.
-    server.run([listener])
+    # uvicorn sends itself the signal again when it has finished, which must not fail the command.
+    with signals_go_to(server.handle_exit):
+        server.run([listener])

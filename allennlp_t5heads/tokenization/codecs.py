@@ -29,6 +29,8 @@ from allennlp_t5heads.tokenization.spec import (
     steps_of,
 )
 
+Encoder = Callable[[Sequence[str]], List[List[int]]]
+
 _BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in enumerate(BYTE_LETTERS)}
 _VERBATIM = "\uffff\ufdd0"  # two non-characters, which begin no piece and no real text
 
@@ -37,13 +39,9 @@ class SentencePieceCodec:
     def __init__(self, spec: TokenizerSpec):
         assert isinstance(spec.model, bytes)
         self._backend = sentencepiece.SentencePieceProcessor(model_proto=spec.model)
-        self._encode = _with_added_tokens(spec, self._backend.encode)
-        self._eos_id = spec.ids[spec.eos_token]
+        self.encode = _encoder(spec, self._backend.encode)
         # The library hides control pieces, but copies out any piece that it does not know.
         self._verbatim = {token.content: _VERBATIM + token.content for token in spec.added}
-
-    def encode(self, texts: Sequence[str]) -> List[List[int]]:
-        return [[*self._encode(text), self._eos_id] for text in texts]
 
     def decode(self, tokens: List[str]) -> str:
         pieces = [self._verbatim.get(token, token) for token in tokens]
@@ -94,11 +92,7 @@ class ByteCodec:
     def __init__(self, spec: TokenizerSpec):
         first = spec.ids["<0x00>"]
         spec = replace(spec, added=[*spec.added, *map(AddedToken, BYTE_SENTINELS)])
-        self._encode = _with_added_tokens(spec, lambda text: [first + b for b in text.encode()])
-        self._eos_id = spec.ids[spec.eos_token]
-
-    def encode(self, texts: Sequence[str]) -> List[List[int]]:
-        return [[*self._encode(text), self._eos_id] for text in texts]
+        self.encode = _encoder(spec, lambda text: [first + byte for byte in text.encode()])
 
     def decode(self, tokens: List[str]) -> str:
         return b"".join(map(self.spell, tokens)).decode(errors="ignore")
@@ -117,9 +111,7 @@ def _text_of(parts: Iterable[bytes]) -> str:
     return b"".join(parts).decode(errors="replace")
 
 
-def _with_added_tokens(
-    spec: TokenizerSpec, encode_plain: Callable[[str], List[int]]
-) -> Callable[[str], List[int]]:
+def _encoder(spec: TokenizerSpec, encode_plain: Callable[[str], List[int]]) -> Encoder:
     """An encoder that finds the added tokens, and gives what lies between to `encode_plain`."""
     added = {token.content: token for token in spec.added}
     patterns = [
@@ -138,6 +130,6 @@ def _with_added_tokens(
         ids = encode_plain(parts[0])
         for name, plain in zip(parts[1::2], parts[2::2]):
             ids += [spec.ids[name], *encode_plain(plain)]
-        return ids
+        return [*ids, spec.ids[spec.eos_token]]
 
-    return encode
+    return lambda texts: list(map(encode, texts))

@@ -10,8 +10,8 @@ from allennlp.common import logging as common_logging
 from allennlp.models.archival import Archive
 
 from allennlp_t5heads import checkpoints
-from allennlp_t5heads.commands import plugins, terminal
-from allennlp_t5heads.commands.ownership import is_our_model
+from allennlp_t5heads.commands import terminal
+from allennlp_t5heads.commands.ownership import import_waiting_plugins, is_our_model
 from allennlp_t5heads.compat.devices import require_device
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
@@ -29,7 +29,7 @@ def open_model(args: argparse.Namespace) -> Archive:
     if is_our_model(name):
         terminal.make_readable()
     else:
-        plugins.import_waiting_plugins()
+        import_waiting_plugins()
     return checkpoints.open_model(
         name, args.cuda_device, args.overrides, args.weights_file, any_model=True
     )
