@@ -44,6 +44,7 @@ def read_lessons(path: Any) -> Iterator[Lesson]:
 
 
 def instance_of(lesson: Lesson, parts: Parts) -> TextInstance:
-    part, pair = parts[lesson.part], Pair(lesson.source, [lesson.target], part=lesson.part)
+    pair = Pair(lesson.source, [lesson.target], part=lesson.part, filler=lesson.filler)
+    part = parts[lesson.part]
     source, target = (Encoded(ids, False) for ids in lesson[:2])
-    return part.instance(part.prompt(pair, source), [target], [0, 0], lesson.filler)
+    return part.instance(part.prompt(pair, source), [target], [0, 0])

@@ -172,29 +172,21 @@ class Part:
         return self._openings.encode([self.segments(pair)])[0]
 
     def prompt(self, pair: Pair, source: Encoded, document: Optional[Document] = None) -> Prompt:
-        about: Dict[str, Any] = {
-            "source": pair.source,
-            "references": pair.references,
-            "part": pair.part,
-            "path": pair.path,
-            "line": pair.line,
-            "labels": self.task.target_labels,
-            "label": pair.label,
-            "numeric_labels": self.task.numeric_labels,
-            "no_answer": self.task.no_answer,
-            "choices": pair.choices,
-            "target_prefix": pair.target_prefix,
-            "grammar": pair.grammar,
-            "carried": pair.carried or {},
-            "source_truncated": source.was_cut,
-            "document": document,
-            "keep_sentinels": self.task.writes_sentinels or self.has_sentinels(source),
-            "blank": not (pair.source.strip() or pair.tokens),
-        }
+        about = pair._asdict()
+        del about["segments"], about["tokens"]  # The ids stand for them.
+        about.update(
+            labels=self.task.target_labels,
+            numeric_labels=self.task.numeric_labels,
+            no_answer=self.task.no_answer,
+            source_truncated=source.was_cut,
+            document=document,
+            keep_sentinels=self.task.writes_sentinels or self.has_sentinels(source),
+            blank=not (pair.source.strip() or pair.tokens),
+        )
         return Prompt(source.ids, about)
 
     def instance(
-        self, prompt: Prompt, targets: Sequence[Encoded], longest: List[int], filler: bool = False
+        self, prompt: Prompt, targets: Sequence[Encoded], longest: List[int]
     ) -> TextInstance:
         """`targets` holds the target, if there is one."""
         sides = prompt.ids, *(target.ids for target in targets)
@@ -202,8 +194,7 @@ class Part:
             name: TokenIdsField(ids, self.tokenizer.pad_id)
             for name, ids in zip(("source_tokens", "target_tokens"), sides)
         }
-        about = prompt.about
-        about.update(tokenizer=self.tokenizer.fingerprint, longest=longest, filler=filler)
+        about = {**prompt.about, "tokenizer": self.tokenizer.fingerprint, "longest": longest}
         return TextInstance({**fields, "metadata": UnsizedMetadataField(about)})
 
     def encode(self, pairs: Sequence[Pair]) -> List[Sequence[Encoded]]:
@@ -226,7 +217,7 @@ class Part:
             else:
                 document = None if self.role == TRAINING else self.document(pair)
                 prompt = self.prompt(pair, source, document)
-            instances.append(self.instance(prompt, targets, longest, pair.filler))
+            instances.append(self.instance(prompt, targets, longest))
         return instances
 
     def _corrupted(self, spans: SpanCorruption, pair: Pair, longest: List[int]) -> TextInstance:
@@ -237,6 +228,6 @@ class Part:
             source, target = self.tokenizer.decode(sides, keep_sentinels=True)
             pair = pair._replace(source=source, references=[target])
         first, second = (Encoded(ids, False) for ids in sides)
-        instance = self.instance(self.prompt(pair, first), [second], longest, pair.filler)
+        instance = self.instance(self.prompt(pair, first), [second], longest)
         instance.redraw = draw if is_fresh else None
         return instance
