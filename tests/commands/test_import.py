@@ -1,8 +1,10 @@
 import json
 import shutil
 
-from allennlp_t5heads.predictor import T5HeadsPredictor
-from support.checkpoint_edits import copy_checkpoint
+import torch
+
+from allennlp_t5heads import T5HeadsPredictor, read_checkpoint
+from support.checkpoint_edits import copy_checkpoint, stored_tensors
 from support.texts import PAIRS
 
 
@@ -28,6 +30,15 @@ def test_an_imported_archive_serves_the_stock_commands(
     assert {"loss", "perplexity", "chrf"} <= json.loads(
         (tmp_path / "scores.json").read_text()
     ).keys()
+
+
+def test_weights_from_before_torch_zipped_them(tiny_checkpoint, run_allennlp, tmp_path):
+    old, archive = copy_checkpoint(tiny_checkpoint, tmp_path / "old"), tmp_path / "model.tar.gz"
+    (old / "model.safetensors").unlink()
+    tensors = stored_tensors(tiny_checkpoint)
+    torch.save(tensors, old / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    assert run_allennlp("t5heads", "import", old, archive).returncode == 0
+    assert torch.equal(read_checkpoint(archive).build().lm_head.weight, tensors["lm_head.weight"])
 
 
 def test_nothing_is_overwritten_unasked(tiny_checkpoint, run_allennlp, tmp_path):
