@@ -70,8 +70,10 @@ class Library:
         calls = ctypes.CDLL(str(path))
         return cls(kernels, calls, list((c_int64 * 7).in_dll(calls, "t5_sizes")))
 
-    def format_for(self, bits: int) -> int:
-        return WORDS if bits > 8 else BYTES if bits <= self.byte_bits else WIDENED_BYTES
+    def format_for(self, bits: int, reads_words: bool = False) -> int:
+        if bits > 8:
+            return WORDS
+        return WIDENED_BYTES if reads_words or bits > self.byte_bits else BYTES
 
 
 @lru_cache(maxsize=None)

@@ -4,7 +4,7 @@
 #include "engine.h"
 
 enum {
-    DEPTH = 1024, /* inputs in one pass, so that four outputs' weights stay in the first cache */
+    DEPTH = 1024, /* inputs in one pass, so that a few outputs' weights stay in the first cache */
     LINE = 64,    /* bytes */
 };
 
@@ -23,15 +23,21 @@ INLINE void float_turn(const int rows, const int narrow, Floats sums[][4], const
     }
 }
 
-/* `rows` by four outputs. Meanwhile it fetches `lines` cache lines a turn from `ahead`. */
-INLINE void float_tile(const int rows, const int narrow, const int lines, const char *weights[4],
-                       const float *inputs, int64_t stride, int64_t depth, const char *ahead,
+/* The weights that come next, which are fetched a few bytes at each turn. */
+typedef struct {
+    uintptr_t address, pace;
+} Ahead;
+
+/* `rows` by four outputs. A `brisk` pace is up to four lines, and any other up to one. */
+INLINE void float_tile(const int rows, const int narrow, const int brisk, const char *weights[4],
+                       const float *inputs, int64_t stride, int64_t depth, Ahead *ahead,
                        Quad results[]) {
     Floats sums[FLOAT_ROWS][4] = {0};
+    const int bytes = brisk ? 4 * LANES * (narrow ? 2 : 4) : LINE;
     int64_t k = 0;
-    for (; k + LANES <= depth; k += LANES) {
-        UNROLLED(int n = 0; n < lines; n++)
-        __builtin_prefetch(entry(ahead, lines * k + n * LANES, narrow));
+    for (; k + LANES <= depth; k += LANES, ahead->address += ahead->pace) {
+        UNROLLED(int n = 0; n < bytes; n += LINE)
+        __builtin_prefetch((const void *)(ahead->address + n));
         float_turn(rows, narrow, sums, weights, inputs, stride, k, LANES);
     }
     if (k < depth)
@@ -53,36 +59,39 @@ INLINE void store_quad(float *to, Quad values, int64_t count, int add) {
     memcpy(to, &values, sizeof values);
 }
 
-INLINE void multiply_floats(const int narrow, const Matrix *matrix, Rows input, int64_t top,
-                            int64_t bottom, int64_t first, int64_t last, Rows result, int add) {
-    const int64_t size = matrix->inputs;
-    for (int64_t output = first; output < last; output += 4) {
-        for (int64_t k = 0; k < size; k += DEPTH) {
-            const int64_t depth = smaller(DEPTH, size - k);
-            const char *weights[4];
-            for (int j = 0; j < 4; j++) /* Past the end, the last output repeats. */
-                weights[j] =
-                    entry(matrix->weights, smaller(output + j, last - 1) * size + k, narrow);
-            /* The next four outputs' weights arrive during these passes, a quarter in each. */
-            const int64_t next = smaller(output + 4, matrix->outputs - smaller(4, matrix->outputs));
-            for (int64_t row = top, pass = 0; row < bottom; row += FLOAT_ROWS, pass++) {
-                const float *inputs = row_of(input, row) + k;
-                const char *ahead = entry(matrix->weights, next * size + 4 * k, narrow);
+/* A few outputs for all rows. Meanwhile the weights of as many further outputs arrive, evenly. */
+INLINE void float_sweep(const int narrow, const int brisk, const Matrix *matrix, Rows input,
+                        int64_t top, int64_t bottom, int64_t first, int64_t last, Rows result,
+                        int add) {
+    const int64_t size = matrix->inputs, passes = parts(bottom - top, FLOAT_ROWS);
+    Ahead ahead = {(uintptr_t)entry(matrix->weights, last * size, narrow),
+                   (uintptr_t)parts(4 * LANES * (narrow ? 2 : 4), passes)};
+    for (int64_t k = 0; k < size; k += DEPTH)
+        for (int64_t row = top; row < bottom; row += FLOAT_ROWS)
+            for (int64_t output = first; output < last; output += 4) {
+                const char *weights[4];
+                for (int j = 0; j < 4; j++) /* Past the end, the last output repeats. */
+                    weights[j] =
+                        entry(matrix->weights, smaller(output + j, last - 1) * size + k, narrow);
                 Quad sums[FLOAT_ROWS];
-                if (bottom - top > 3 * FLOAT_ROWS) {
-                    ahead = entry(ahead, pass % 4 * depth, narrow);
-                    FOR_TILE(bottom - row, FLOAT_ROWS,
-                             float_tile(N, narrow, 1, weights, inputs, input.stride, depth, ahead,
-                                        sums));
-                } else {
-                    FOR_TILE(bottom - row, FLOAT_ROWS,
-                             float_tile(N, narrow, 4, weights, inputs, input.stride, depth, ahead,
-                                        sums));
-                }
+                FOR_TILE(bottom - row, FLOAT_ROWS,
+                         float_tile(N, narrow, brisk, weights, row_of(input, row) + k, input.stride,
+                                    smaller(DEPTH, size - k), &ahead, sums));
                 for (int64_t i = 0; i < smaller(FLOAT_ROWS, bottom - row); i++)
                     store_quad(row_of(result, row + i) + output, sums[i], last - output, add || k);
             }
-        }
+}
+
+/* Many rows outgrow the first cache, so each tile of them is fetched once for eight outputs. */
+INLINE void multiply_floats(const int narrow, const Matrix *matrix, Rows input, int64_t top,
+                            int64_t bottom, int64_t first, int64_t last, Rows result, int add) {
+    const int64_t step = bottom - top > 3 * FLOAT_ROWS ? 8 : 4;
+    for (int64_t output = first; output < last; output += step) {
+        const int64_t end = smaller(output + step, last);
+        if (step == 8)
+            float_sweep(narrow, 0, matrix, input, top, bottom, output, end, result, add);
+        else
+            float_sweep(narrow, 1, matrix, input, top, bottom, output, end, result, add);
     }
 }
 
@@ -111,22 +120,22 @@ INLINE void integer_tile(const int rows, const int format, const Matrix *matrix,
         }
         UNROLLED(int i = 0; i < rows; i++) {
             const Ints x = load_repeated(inputs + i * stride + k);
-            UNROLLED(int j = 0; j < PANEL_VECTORS; j++) {
-                sums[i][j] = format == BYTES ? add_byte_products(sums[i][j], w[j], x)
-                                             : add_word_products(sums[i][j], w[j], x);
-#if defined(KERNELS_avx2)
-                __asm__ volatile("" : "+x"(sums[i][j])); /* gcc would spill sums for products */
-#endif
-            }
+            UNROLLED(int j = 0; j < PANEL_VECTORS; j++)
+            sums[i][j] = format == BYTES ? add_byte_products(sums[i][j], w[j], x)
+                                         : add_word_products(sums[i][j], w[j], x);
         }
     }
-    UNROLLED(int i = 0; i < rows; i++) {
+    /* If the loop below read `sums` itself, gcc would keep them in memory for the one above. */
+    Ints totals[TILE_ROWS][PANEL_VECTORS];
+    UNROLLED(int i = 0; i < rows; i++)
+    UNROLLED(int j = 0; j < PANEL_VECTORS; j++) totals[i][j] = sums[i][j];
+    for (int i = 0; i < rows; i++) {
         const float *about = input->scales + 2 * (row + i);
         const int32_t offset = format == BYTES ? BYTE_OFFSET * (int32_t)about[1] : 0;
         UNROLLED(int j = 0; j < PANEL_VECTORS; j++) {
             const int64_t output = first + j * LANES, count = matrix->outputs - output;
             float *to = row_of(result, row + i) + smaller(output, matrix->outputs);
-            Floats values = __builtin_convertvector(sums[i][j] - offset, Floats);
+            Floats values = __builtin_convertvector(totals[i][j] - offset, Floats);
             values *= load(matrix->scales + output) * about[0];
             store_some(to, add ? values + load_some(to, count) : values, count);
         }
@@ -159,7 +168,7 @@ void multiply(const Matrix *matrix, const Input *input, int64_t top, int64_t bot
         multiply_integers(WORDS, matrix, input, top, bottom, first, last, result, add);
     else if (BYTE_BITS > 0 && matrix->format == BYTES)
         multiply_integers(BYTES, matrix, input, top, bottom, first, last, result, add);
-    else if (BYTE_BITS < 8)
+    else
         multiply_integers(WIDENED_BYTES, matrix, input, top, bottom, first, last, result, add);
     for (int64_t row = top; matrix->bias && row < bottom; row++)
         for (int64_t output = first; output < last; output++)

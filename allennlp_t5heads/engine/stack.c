@@ -6,7 +6,7 @@
 enum {
     CHUNK = PANEL < 32 ? 32 : PANEL, /* outputs of one task */
     ROWS_A_TASK = 4,                 /* of those that norm and round rows */
-    BLOCK_ROWS = 72,                 /* that share a pass over the weights, from the second cache */
+    BLOCK_ROWS = 144,                /* that share a pass over the weights, from the second cache */
 };
 
 static const Norm NO_NORM = {0};

@@ -183,7 +183,9 @@ INLINE Ints load_repeated(const float *from) {
 INLINE Ints load_widened(const void *from) {
     WordBytes bytes;
     memcpy(&bytes, from, sizeof bytes);
-#if defined(KERNELS_avx2)
+#if defined(KERNELS_avx512)
+    return (Ints)_mm512_cvtepi8_epi16((__m256i)bytes);
+#elif defined(KERNELS_avx2)
     return (Ints)_mm256_cvtepi8_epi16((__m128i)bytes);
 #else
     return (Ints) __builtin_convertvector(bytes, Words);

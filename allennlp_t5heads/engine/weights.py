@@ -67,7 +67,7 @@ class Weights:
         self.entries = {"encoder": 0, "own": 0, "cross": 0}
         self.cache_type = numpy.float32 if precision == "float32" else numpy.uint16
         self._arrays: List[numpy.ndarray] = []  # all that the structs point to
-        self._rounded: Set[Optional[int]] = set()  # the blocks' integer formats; None for floats
+        self._rounded: Set[Optional[int]] = set()  # the bits of the blocks' integers, or None
         _require_own(module, EncoderDecoder, "encode", "logits", "scale_output")
         with copies.lock, torch.no_grad(), without_autocast(module.device):
             self._old, self._copies = copies.kept, {}  # type: ignore[var-annotated]
@@ -189,7 +189,8 @@ class Weights:
             *self._norms(sublayer),
             self._matrix(layer.wi_0 if layer.gated else layer.wi, inner, self.width),
             self._matrix(layer.wi_1, inner, self.width) if layer.gated else c.Matrix(),
-            self._matrix(layer.wo, self.width, inner),
+            # Its inputs have the largest outliers, so they are never rounded to bytes.
+            self._matrix(layer.wo, self.width, inner, reads_words=True),
             activations.index(layer.activation),
         )
 
@@ -214,11 +215,10 @@ class Weights:
             spare,
         )
 
-    def _matrix(self, layer: Any, outputs: int, inputs: int) -> Any:
-        self.widest = max(self.widest, inputs, outputs)
-        matrix = self._described(self._in_precision(layer), outputs, inputs)
-        self._rounded.add(matrix.format if matrix.scales else None)
-        return matrix
+    def _matrix(self, layer: Any, outputs: int, inputs: int, reads_words: bool = False) -> Any:
+        self.widest, layer = max(self.widest, inputs, outputs), self._in_precision(layer)
+        self._rounded.add(getattr(layer, "bits", None))
+        return self._described(layer, outputs, inputs, reads_words)
 
     def _in_precision(self, layer: Any) -> Any:
         held = getattr(getattr(layer, "weight", None), "dtype", None)
@@ -248,7 +248,7 @@ class Weights:
         self._copies[key] = self._old[key]
         return self._copies[key][1]
 
-    def _described(self, layer: Any, outputs: int, inputs: int) -> Any:
+    def _described(self, layer: Any, outputs: int, inputs: int, reads_words: bool = False) -> Any:
         _require(inputs <= _MOST_INPUTS)
         bias = self._vector(layer.bias, outputs)
         if not isinstance(layer, IntegerLinear):
@@ -257,10 +257,8 @@ class Weights:
             weights = self._array(layer.weight, outputs, inputs, dtype=dtype)
             return c.Matrix(self._address(weights), None, bias, inputs, outputs, form)
         _require(layer.shape == (outputs, inputs))
-        form, rows, columns = (
-            self.library.format_for(layer.bits),
-            *(padded(n, ROTATION) for n in (outputs, inputs)),
-        )
+        form = self.library.format_for(layer.bits, reads_words)
+        rows, columns = padded(outputs, ROTATION), padded(inputs, ROTATION)
         width, together, _ = panels = self.library.panels[form]
         layer.lay_out(panels)
         shape = rows // width, columns // together, width, together

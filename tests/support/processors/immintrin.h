@@ -25,6 +25,11 @@ static inline __m512i _mm512_cvtepu16_epi32(__m256i a) {
     return __builtin_convertvector(a, __m512i);
 }
 
+static inline __m512i _mm512_cvtepi8_epi16(__m256i a) {
+    typedef int8_t Half __attribute__((vector_size(32)));
+    return (__m512i) __builtin_convertvector((Half)a, Signed16);
+}
+
 static inline __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
     for (int i = 0; i < 32; i++)
         sum[i / 2] += ((Signed16)a)[i] * ((Signed16)b)[i];
