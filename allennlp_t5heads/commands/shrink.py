@@ -56,6 +56,10 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("Give either --speedup, or sizes such as --decoder-layers.")
     if args.speedup and args.speedup <= 1:
         raise InputError(f"--speedup is {args.speedup:g}, but must be above 1, such as 2.")
+    if args.no_refit and not (args.speedup or args.feedforward_size):
+        raise InputError("--no-refit is about neurons. Give --feedforward-size, or leave it out.")
+    if args.devices and args.cuda_device >= 0:
+        raise InputError("--devices and --cuda-device both say where to train. Give one of them.")
     devices = args.devices or [args.cuda_device]
     require_device(*devices)
     data = args.data if len(args.data) > 1 else args.data[0]
@@ -91,6 +95,7 @@ def run(args: argparse.Namespace) -> None:
         **found.sizes._asdict(),
         "vocab_sizes": found.vocab_sizes,
         "parameters": found.parameters,
+        "precision": found.precision,
         "texts_a_second": found.speeds,
         "scores": {name: score._asdict() for name, score in found.comparison.scores.items()},
         "examples": found.comparison.examples,
@@ -114,8 +119,13 @@ def _lines(args: argparse.Namespace, found: Outcome) -> Iterator[str]:
         "texts a second, one at a time": found.speeds["one"],
     }
     yield found.comparison.table(rows)
+    if found.precision != "float32":
+        yield f"Both ran in {found.precision}. The second does so with --precision, or imported so."
     if found.targets_are_outputs:
-        yield "The data has no targets, so the scores are against the first model's own answers."
+        yield "For lack of targets, the scores are against the first model's own answers."
+    first, second = found.speeds["batch"]
+    if second < first * (args.speedup or 0):
+        yield f"Here it fell short of --speedup {args.speedup:g}. For more, give sizes yourself."
     if found.remedy:
         yield f"The loss is large. {_REMEDIES[found.remedy]}"
 

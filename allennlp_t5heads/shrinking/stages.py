@@ -1,5 +1,6 @@
 """`shrink` from end to end: ask the original, resize it, train the result, and compare the two."""
 
+import hashlib
 import json
 import logging
 import time
@@ -24,7 +25,7 @@ from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.shrinking import teaching
 from allennlp_t5heads.shrinking.timing import SizeTimer, has_labels, texts_a_second
 from allennlp_t5heads.surgery.examples import Examples, reader_of
-from allennlp_t5heads.surgery.thinning import Sizes, resize
+from allennlp_t5heads.surgery.thinning import Sizes, check_sizes, resize
 from allennlp_t5heads.tokenization.trimming import is_trimmable, trimmable_model
 from allennlp_t5heads.training.launch import make_empty, train_run
 from allennlp_t5heads.training.run_folder import RunFolder
@@ -73,6 +74,7 @@ class Outcome(NamedTuple):
     sizes: Sizes
     vocab_sizes: List[int]  # of the original and of the result, as are the next two
     parameters: List[int]
+    precision: str  # in which both were timed and scored
     speeds: Dict[str, List[float]]  # texts a second, for "batch" and "one"
     comparison: Comparison
     targets_are_outputs: bool
@@ -99,24 +101,16 @@ class Shrinking:
             self._recall()
         config = self.run.folder / "config.json"
         if not (recover and config.exists()):
-            original, teacher = self._original(), self._predictor(self._open_original())
-            teacher.reader = reader_of(original, self.order.reader).for_prediction()
-            Sizes.of(original.geometry, *self.order.sizes)
-            if self.order.trim:
-                trimmable_model(original.tokenizer)
-            sources = teaching.read_sources(teacher.reader, self.order.data)
-            with self.run.locked():
-                if not recover:
-                    make_empty(self.run.folder, force)
-                    self._save()
-                _write(config, json.dumps(self._prepare(original, teacher, *sources)).encode())
-            del original, teacher, sources
+            self._prepare(recover, force)
         train_run(Params(self.run.read_json(config.name)), self.run.folder, recover=True, **flags)
 
     def _recall(self) -> None:
         saved, asked = self.run.read_json(_PROGRESS), self._progress["order"]
         if not saved:
             raise InputError(f"{self.run.folder} holds no run of `shrink` to recover.")
+        if saved["order"]["overrides"] != asked["overrides"] and not self.run.points():
+            saved["order"]["overrides"] = asked["overrides"]  # No answer depends on them.
+            (self.run.folder / "config.json").unlink(missing_ok=True)
         for key in [key for key in asked if saved["order"].get(key) != asked[key]]:
             raise InputError(
                 f"This run began with {saved['order'].get(key)!r} as its {key}, which cannot "
@@ -124,19 +118,46 @@ class Shrinking:
             )
         self._progress, self._began = saved, self._began - saved["seconds"]
 
-    def _prepare(
-        self,
-        original: Checkpoint,
-        teacher: T5HeadsPredictor,
-        held_out: List[Pair],
-        validation: List[Pair],
-        sources: List[Pair],
+    def _prepare(self, recover: bool, force: bool) -> None:
+        """Whatever can be refused is refused before the folder is emptied and the teacher asked."""
+        order, original = self.order, self._original()
+        began, teacher = self._spent(), self._predictor(self._open(order.model))
+        opening = self._spent() - began
+        teacher.reader = reader_of(original, order.reader).for_prediction()
+        check_sizes(original, order.sizes, order.head_sizes)
+        if order.trim:
+            trimmable_model(original.tokenizer)
+        self._config(original, teacher, seconds=1.0, longest=1, dropout=False)
+        held_out, validation, sources = teaching.read_sources(teacher.reader, order.data)
+        self._require_same_data([*held_out, *validation, *sources])
+        with self.run.locked():
+            if not recover:
+                if not force:
+                    make_empty(self.run.folder, force)
+                files = self._plan(original, teacher, held_out, validation, opening)
+                make_empty(self.run.folder, force)
+                for path, content in files.items():
+                    _write(path, content)
+                self._save()
+            self._ask(teacher, sources)
+            config = self._write_course(original, teacher, sources)
+            _write(self.run.folder / "config.json", json.dumps(config).encode())
+
+    def _require_same_data(self, pairs: List[Pair]) -> None:
+        digest = hashlib.sha256()
+        for pair in pairs:
+            digest.update(json.dumps([pair.part, pair.source, pair.references]).encode())
+        if self._progress.setdefault("data", digest.hexdigest()) != digest.hexdigest():
+            raise InputError(
+                "The data has changed since this run began, so its answers no longer fit. Put the "
+                "old data back, or start again with --force in place of --recover."
+            )
+
+    def _write_course(
+        self, original: Checkpoint, teacher: T5HeadsPredictor, sources: List[Pair]
     ) -> Dict[str, Any]:
-        """Write all that the run reads, and return its config."""
+        """Write the student and its lessons, and return the config that trains it on them."""
         order, progress = self.order, self._progress
-        if "deadline" not in progress:
-            self._plan(original, teacher, held_out, validation)
-        self._ask(teacher, sources)
         answers = list(read_lessons(self._answers))
         checks, lessons = answers[: progress["checks"]], answers[progress["checks"] :]
         a_pass = _TRAINING_COST * progress["source_seconds"] * progress["answered"]
@@ -151,14 +172,19 @@ class Shrinking:
             logger.warning("Hardly any time is left to train in. Give more --minutes.")
         logger.info(f"Teaching {len(lessons):,} examples for {seconds / 60:.1f} minutes.")
         longest = max(len(ids) for lesson in lessons for ids in lesson[:2])
-        config = teaching.teaching_config(
-            student, self._paths, seconds, longest, order.devices, dropout=repeats
-        )
+        return self._config(student, teacher, seconds=seconds, longest=longest, dropout=repeats)
+
+    def _config(
+        self, student: Checkpoint, teacher: T5HeadsPredictor, **course: Any
+    ) -> Dict[str, Any]:
+        order = self.order
+        config = teaching.teaching_config(student, self._paths, order.devices, **course)
         config["model"]["metrics"] = _metrics(teacher)
-        if order.beam_size:
-            search = config["model"].get("beam_search") or {}
-            config["model"]["beam_search"] = {**search, "beam_size": order.beam_size}
-        return with_overrides(config, order.overrides)
+        config["model"]["beam_search"] = teaching.search_block(student, teacher, order.beam_size)
+        try:
+            return with_overrides(config, order.overrides)
+        except ValueError as error:
+            raise InputError(f"-o names a key that the run's config lacks: {error}") from error
 
     def _student(
         self,
@@ -189,9 +215,9 @@ class Shrinking:
         teacher: T5HeadsPredictor,
         held_out: List[Pair],
         validation: List[Pair],
-    ) -> None:
-        """Answer the sources that are kept apart, and share out the time."""
-        opening = self._spent()
+        opening: float,
+    ) -> Dict[Path, bytes]:
+        """Answer the sources that are kept apart, share out the time, and return the files."""
         teacher.generate(validation[:1])  # The engine makes its copies of the weights.
         speeds = texts_a_second([teacher], validation[:_FIRST_TIMED], singles=1, repeats=1)
         (batch,), (one,) = speeds.values()
@@ -200,20 +226,19 @@ class Shrinking:
         validation, timed = validation[: self._count("validation")], self._count("timed")
         checks = teaching.lessons_for(teacher, validation, teacher.model.precision)
         must_trim = self._must_trim(original, teacher, checks[:timed])
-        _write(self._answers, as_lines(checks))
         lines, uses_answers = teaching.held_out_lines(teacher, held_out)
-        _write(self._own / "held_out.jsonl", lines)
-        # Both models load again, answer and score the held-out sources, and are timed twice.
+        # The student is saved. Both models load again, answer and score, and are timed twice.
         answers = 4 * (len(held_out) + timed) + 2 * len(validation)
-        self._progress["closing"] = 4 * opening + answers / batch + 4 * timed / _SINGLY / one
-        self._save(
+        self._progress["closing"] = 8 * opening + answers / batch + 4 * timed / _SINGLY / one
+        self._progress.update(
             targets_are_outputs=uses_answers,
             deadline=self._spent() + _TEACHERS_SHARE * self._left(),
             must_trim=must_trim,
             checks=len(checks),
             answered=0,
-            bytes=self._answers.stat().st_size,
+            bytes=len(as_lines(checks)),
         )
+        return {self._answers: as_lines(checks), self._own / "held_out.jsonl": lines}
 
     def _must_trim(
         self, original: Checkpoint, teacher: T5HeadsPredictor, lessons: List[Lesson]
@@ -261,9 +286,8 @@ class Shrinking:
     def outcome(self) -> Outcome:
         """Both models on the sources that were held out."""
         name, data = self.run.folder / "model.tar.gz", str(self._own / "held_out.jsonl")
-        first = self._open_original()
-        precision = {"model.precision": first.model.precision}
-        archives = [first, open_model(name, self.order.devices[0], precision)]
+        first = self._open(self.order.model)
+        archives = [first, self._open(name, {"model.precision": first.model.precision})]
         reader = archives[1].validation_dataset_reader.with_every_part(**teaching.HELD_OUT_LAYOUT)
         # One task and one layout for both, but each its own tokenizer.
         readers = T5HeadsReader(self.order.model, **reader.keys).for_evaluation(), reader
@@ -280,7 +304,8 @@ class Shrinking:
         return Outcome(
             Sizes.of(second.model.t5.geometry),
             [each.model.t5.geometry.vocab_size for each in archives],
-            [progress["parameters"], read_checkpoint(name).num_parameters],
+            [progress["parameters"], read_checkpoint(name, lazy=True).num_parameters],
+            first.model.precision,
             texts_a_second(predictors, texts, max(len(texts) // _SINGLY, 1)),
             comparison,
             progress["targets_are_outputs"],
@@ -289,15 +314,15 @@ class Shrinking:
         )
 
     def _original(self) -> Checkpoint:
-        checkpoint, prefix = read_checkpoint(self.order.model), self.order.prefix
+        checkpoint, prefix = read_checkpoint(self.order.model, lazy=True), self.order.prefix
         self._progress["parameters"] = checkpoint.num_parameters
         return checkpoint if prefix is None else checkpoint.with_prefix(prefix)
 
-    def _open_original(self) -> Archive:
-        archive = open_model(self.order.model, self.order.devices[0])
-        if self.order.beam_size:
-            settings = archive.model.search_settings
-            settings.options = settings.under({"beam_size": self.order.beam_size})
+    def _open(self, name: Any, overrides: Optional[Dict[str, Any]] = None) -> Archive:
+        """Without sampling, under which a model would not even agree with itself."""
+        archive = open_model(name, self.order.devices[0], overrides or {})
+        settings = archive.model.search_settings
+        settings.options = settings.under({"beam_size": self.order.beam_size}).unsampled()
         return archive
 
     @staticmethod

@@ -4,10 +4,9 @@ import json
 import logging
 import re
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import torch
 from more_itertools import partition
@@ -18,11 +17,12 @@ from allennlp_t5heads.data.lessons import Lesson
 from allennlp_t5heads.data.lines import excerpt
 from allennlp_t5heads.data.pairs import Pair
 from allennlp_t5heads.data.reader import T5HeadsReader
-from allennlp_t5heads.decoding.options import SAMPLING
+from allennlp_t5heads.decoding.options import ALLENNLPS
 from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.surgery.examples import reader_keys_of, sample
+from allennlp_t5heads.task import SAMPLING
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ _BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 2048
 _RATE = 0.01  # of each tensor's root mean square, since T5's differ a hundredfold
 _LEAST_SCALE = 0.01  # A bias may start at 0.
 _FROZEN = "token_embeddings|lm_head"
-_KEPT_MODEL_KEYS = ("beam_search", "metrics", "bleu_tokenizer", "rouge_stemming", "keep_sentinels")
+_KEPT_MODEL_KEYS = ("bleu_tokenizer", "rouge_stemming", "keep_sentinels")
 
 
 def read_sources(reader: T5HeadsReader, data: Any) -> Tuple[List[Pair], List[Pair], List[Pair]]:
@@ -57,7 +57,9 @@ def read_sources(reader: T5HeadsReader, data: Any) -> Tuple[List[Pair], List[Pai
                 f"{pair.path}, line {pair.line}: the target {excerpt(pair.references[0])} is not "
                 "one of the model's labels. Correct it, or leave it empty."
             )
-        different.setdefault((pair.part, pair.source), pair)
+        first = different.get((pair.part, pair.source), pair)
+        references = list(dict.fromkeys(first.references + pair.references))
+        different[pair.part, pair.source] = first._replace(references=references)
     pairs, labels = list(different.values()), reader.task.label_texts
     enough = _ENOUGH_FOR_A_LABEL * len(labels) or _ENOUGH_SOURCES
     advice = f"{len(pairs):,} different source(s). Give {enough:,} or more; they need no targets."
@@ -65,9 +67,9 @@ def read_sources(reader: T5HeadsReader, data: Any) -> Tuple[List[Pair], List[Pai
         raise InputError(f"Too little data to teach with: {advice}")
     if len(pairs) < enough:
         logger.warning("Expect a large loss, as the data has only %s", advice)
-    first = min(_HELD_OUT, len(pairs) // 10)
-    second = first + min(_VALIDATION, len(pairs) // 10)
-    return pairs[:first], pairs[first:second], pairs[second:]
+    held_out = min(_HELD_OUT, len(pairs) // 10)
+    apart = held_out + min(_VALIDATION, len(pairs) // 10)
+    return pairs[:held_out], pairs[held_out:apart], pairs[apart:]
 
 
 def has_label(teacher: T5HeadsPredictor, pair: Pair) -> bool:
@@ -79,8 +81,7 @@ def lessons_for(teacher: T5HeadsPredictor, pairs: Sequence[Pair], precision: str
     """The teacher's greedy answers, one for each sentence where the task splits a source."""
     model = teacher.model
     unknown, known = map(list, partition(partial(has_label, teacher), pairs))
-    unsampled: Dict[str, Any] = dict.fromkeys(SAMPLING)
-    options = replace(model.search_options(beam_size=1, n_best=1, batch_size=_SLOTS), **unsampled)
+    options = model.search_options(beam_size=1, n_best=1, batch_size=_SLOTS)
     asked = zip(unknown, teacher.questions(unknown, options))
     rows = [(pair, request) for pair, question in asked for request in question.requests]
     scheduler = Scheduler(model.t5, model.tokenizer, precision, _SLOTS)
@@ -147,17 +148,33 @@ def held_out_lines(teacher: T5HeadsPredictor, pairs: List[Pair]) -> Tuple[bytes,
             "target": [stored.get(text, text) for text in pair.references],
             **({"part": pair.part} if pair.part and task.parts else {}),
             **({"choices": pair.choices} if pair.choices else {}),
+            **({"target_prefix": pair.target_prefix} if pair.target_prefix else {}),
+            **(pair.grammar or {}),
         }
         lines.append(json.dumps(record) + "\n")
     return "".join(lines).encode(), uses_answers
 
 
+def search_block(
+    student: Checkpoint, teacher: T5HeadsPredictor, beam_size: Optional[int]
+) -> Dict[str, Any]:
+    """The original's `beam_search`, but for a `beam_size` that the user gave."""
+    old = student.config.get("model", {})
+    block = dict(old.get("beam_search") or {})
+    if old.get("type") == "t5":  # Its defaults are not ours.
+        block.update({name: getattr(teacher.model.options, name) for name in ALLENNLPS})
+        block.setdefault("final_sequence_scorer", {"type": "sequence-log-prob"})
+    if beam_size and beam_size > 1:
+        block = {key: block[key] for key in block if key not in (*SAMPLING, "sampler")}
+    return {**block, "beam_size": beam_size} if beam_size else block
+
+
 def teaching_config(
     student: Checkpoint,
     paths: Dict[str, Path],
+    devices: List[int],
     seconds: float,
     longest: int,
-    devices: List[int],
     dropout: bool,
 ) -> Dict[str, Any]:
     """`paths` has the `student`'s archive, and the lessons to `train` on and for `validation`."""
@@ -177,7 +194,7 @@ def teaching_config(
         "validation_data_path": str(paths["validation"]),
         "dataset_reader": {**reader_keys_of(student), "type": "t5heads", "model_name": name},
         "model": {
-            **{key: old[key] for key in _KEPT_MODEL_KEYS if key in old and old["type"] != "t5"},
+            **{key: old[key] for key in _KEPT_MODEL_KEYS if key in old},
             "type": "t5heads",
             "model_name": name,
             "module": {} if dropout else {"dropout": 0.0},

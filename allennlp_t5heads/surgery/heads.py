@@ -13,12 +13,12 @@ from allennlp_t5heads.checkpoints.inspection import count_parameters
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.layers.lazy import LazyWeights, entries_of
+from allennlp_t5heads.layers.precision import FLOAT32_BYTES
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 Place = Tuple[str, int]  # an attention's site and layer
 Tensors = Dict[str, Tensor]  # one attention's, under names such as "query.weight"
 
-FLOAT32_BYTES = 4
 _PATHS = {
     "encoder": "encoder.blocks.{}.layer.0.self_attention",
     "decoder": "decoder.blocks.{}.layer.0.self_attention",

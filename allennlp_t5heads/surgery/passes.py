@@ -10,9 +10,10 @@ from torch import Tensor
 from allennlp_t5heads.attention.site import HeadRecord, Probe
 from allennlp_t5heads.checkpoints import Checkpoint
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.layers.precision import FLOAT32_BYTES
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.surgery.examples import Examples
-from allennlp_t5heads.surgery.heads import FLOAT32_BYTES, Place
+from allennlp_t5heads.surgery.heads import Place
 
 logger = logging.getLogger(__name__)
 

@@ -48,12 +48,8 @@ def resize_heads(
 
     A size that stays or grows is exact, and does not use the examples.
     """
-    before, attentions = checkpoint.geometry, stored_attentions(checkpoint)
-    after = before.replace(
-        attention_head_size=head_size,
-        value_head_size=None if value_size == head_size else value_size,
-    )
-    _check_resizable(checkpoint, after, attentions)
+    after = resized_geometry(checkpoint, head_size, value_size)
+    attentions = stored_attentions(checkpoint)
     starts, values = _fitted(checkpoint, examples, after)
     energy_maps = match_weights(checkpoint, examples, starts, head_size) if starts else {}
 
@@ -87,10 +83,13 @@ def _fitted(
     return starts, values
 
 
-def _check_resizable(
-    checkpoint: Checkpoint, after: Geometry, attentions: Dict[Place, HeadAttention]
-) -> None:
-    before = checkpoint.geometry
+def resized_geometry(checkpoint: Checkpoint, head_size: int, value_size: Optional[int]) -> Geometry:
+    """Refuses sizes that this model's attentions cannot be given."""
+    before, attentions = checkpoint.geometry, stored_attentions(checkpoint)
+    after = before.replace(
+        attention_head_size=head_size,
+        value_head_size=None if value_size == head_size else value_size,
+    )
     size, largest = before.attention_head_size, _LARGEST_GROWTH * before.hidden_size
     if max(after.attention_head_size, after.value_size) > largest:
         raise InputError(f"A head of this model can have a size of at most {largest}.")
@@ -102,7 +101,7 @@ def _check_resizable(
             )
             raise unsupported(before, site, "given another value size", reason)
     if after.attention_head_size == size:
-        return
+        return after
     # A trial: stretch the queries, shrink the keys to match, reverse both, and double the size.
     stretches = torch.linspace(0.5, 2, size)
     maps = torch.eye(2 * size, size).flip(0) * torch.stack([stretches, 1 / stretches])[:, None]
@@ -117,6 +116,7 @@ def _check_resizable(
                 f"keys. Give --head-size {size} and --value-size to resize the values alone."
             )
             raise unsupported(before, site, "given another head size", reason)
+    return after
 
 
 def _rescaled(old: HeadAttention, stored: Tensors, new: HeadAttention) -> Tensors:

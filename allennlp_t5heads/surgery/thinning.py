@@ -16,7 +16,7 @@ from allennlp_t5heads.surgery.examples import Examples, progress
 from allennlp_t5heads.surgery.heads import Place, Tensors
 from allennlp_t5heads.surgery.moments import correction
 from allennlp_t5heads.surgery.passes import Measured, Sums, finite, warn_if_too_wide
-from allennlp_t5heads.surgery.resizing import resize_heads
+from allennlp_t5heads.surgery.resizing import resize_heads, resized_geometry
 
 _LAYER_SHARE, _LEAST_LAYER_PAIRS = 8, 16  # Each layer's absence is tried on one pair in so many.
 _ROUND_SHARE = 8  # One neuron in so many goes before the whole inverse is updated.
@@ -47,6 +47,18 @@ class Sizes(NamedTuple):
         return "{} encoder and {} decoder layer(s), with a feed-forward of {:,}".format(*self)
 
 
+def check_sizes(
+    checkpoint: Checkpoint, sizes: Sequence[Optional[int]], head_sizes: Sequence[Optional[int]]
+) -> None:
+    """Refuse at once what `resize` would come to refuse."""
+    Sizes.of(checkpoint.geometry, *sizes)
+    if any(head_sizes):
+        head_size, value_size = head_sizes
+        resized_geometry(
+            checkpoint, head_size or checkpoint.geometry.attention_head_size, value_size
+        )
+
+
 def resize(
     checkpoint: Checkpoint,
     examples: Examples,
@@ -55,6 +67,7 @@ def resize(
     refit: bool = True,
 ) -> Checkpoint:
     """`resize_layers` to `sizes`, and then `resize_heads` to `head_sizes`. None keeps a size."""
+    check_sizes(checkpoint, sizes, head_sizes)
     (encoder, decoder, width), (head_size, value_size) = sizes, head_sizes
     checkpoint = resize_layers(checkpoint, examples, encoder, decoder, width, refit)
     if not any(head_sizes):

@@ -11,6 +11,7 @@ import torch
 from allennlp_t5heads import T5HeadsPredictor, read_checkpoint, write_archive
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.data.lessons import Lesson, read_lessons
+from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.linear import Linear
 from allennlp_t5heads.shrinking import stages, teaching, timing
@@ -23,6 +24,7 @@ from support.texts import PAIRS
 SOURCES = [f"{one} {other}" for (one, _), (other, _) in itertools.combinations(PAIRS[:9], 2)]
 SIZES = ["--decoder-layers", 1, "--feedforward-size", 24]
 SECONDS = "trainer.callbacks.1.seconds"
+UNNORMALISED = {"final_sequence_scorer": {"type": "sequence-log-prob"}}
 
 
 @pytest.fixture
@@ -127,6 +129,9 @@ def test_an_interrupted_teacher_goes_on_where_it_was(tiny_archive, sources, tmp_
     assert "only 36 different source(s)" in run_allennlp(*arguments).stderr
     answers, lessons = (tmp_path / "run/teaching" / f"{n}.lessons" for n in ("answers", "train"))
     answers.write_bytes(answers.read_bytes() + b"[[5, 1")
+    sources.write_text("\n".join([*SOURCES, "A new one."]), encoding="utf-8")
+    assert "The data has changed" in run_allennlp(*arguments, "--recover").stderr
+    sources.write_text("\n".join(SOURCES + SOURCES[:3]), encoding="utf-8")
     succeeds(*arguments, "--recover")
     assert asked == [3, 20, 10, 10]
     assert len({lesson.source for lesson in read_lessons(lessons)}) == 30
@@ -223,9 +228,12 @@ def test_a_speed_that_only_trimming_reaches(
     monkeypatch.setattr(timing.SizeTimer, "speedup", by_tokens)
     monkeypatch.setattr(teaching, "show_every_token", lambda lessons: False)
     monkeypatch.setattr(stages, "train_run", lambda *args, **flags: exit(0))
-    result = run_allennlp(
-        *command(tiny_archive, tmp_path / "run", sources, 1, "--speedup", speedup)
-    )
+    earlier = tmp_path / "run" / "model.tar.gz"
+    earlier.parent.mkdir()
+    earlier.touch()
+    flags = "--speedup", speedup, "--force"
+    result = run_allennlp(*command(tiny_archive, tmp_path / "run", sources, 1, *flags))
+    assert earlier.exists() == (is_trimmed is None)
     if is_trimmed is None:
         assert result.returncode and "only 3.0 times as fast" in result.stderr
     else:
@@ -241,6 +249,50 @@ def test_a_teacher_short_of_time_answers_in_int8(tiny_archive, sources, tmp_path
     monkeypatch.setattr(teaching, "Scheduler", noting)
     succeeds(*command(tiny_archive, tmp_path / "run", sources, 1, *SIZES))
     assert precisions == ["float32", "int8", "int8"]  # Validation has the exact answers.
+
+
+def test_a_wrong_override_is_mended_without_asking_again(
+    tiny_archive, sources, tmp_path, ticks, monkeypatch
+):
+    arguments = command(tiny_archive, tmp_path / "run", sources, 8, *SIZES)
+    assert "grad_nrom" in run_allennlp(*arguments, "-o", '{"trainer.grad_nrom": 2}').stderr
+    monkeypatch.setattr(teaching, "lessons_for", None)
+    succeeds(*arguments, "--recover")
+    assert "began with" in run_allennlp(*arguments, "-o", "{}", "--recover").stderr
+
+
+def test_a_sampling_model_with_ruled_rows_agrees_with_itself(tiny_archive, tmp_path, ticks):
+    old = read_checkpoint(tiny_archive)
+    block = {"beam_size": 1, "temperature": 2.0, "max_steps": 8}
+    old = old.replace(config={**old.config, "model": {**old.config["model"], "beam_search": block}})
+    write_archive(old, tmp_path / "old.tar.gz")
+    rows = [json.dumps({"source": text, "target_prefix": "Wasser"}) for text in SOURCES]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    files = tmp_path / "old.tar.gz", tmp_path / "run", tmp_path / "rows.jsonl"
+    report = json.loads(succeeds(*command(*files, 8, *SIZES, "--json")).stdout)
+    assert report["scores"]["chrf"]["first"] == pytest.approx(100)
+    assert T5HeadsPredictor.load(tmp_path / "run/model.tar.gz").model.options.temperature == 2
+
+
+@pytest.mark.parametrize(
+    "block, beam_size, expected",
+    [
+        ({"type": "t5"}, None, {"beam_size": 3, "max_steps": 50, "min_steps": 0, **UNNORMALISED}),
+        ({"beam_search": {"top_k": 5, "max_steps": 9}}, 2, {"beam_size": 2, "max_steps": 9}),
+    ],
+)
+def test_the_student_has_the_originals_search(block, beam_size, expected):
+    teacher = SimpleNamespace(model=SimpleNamespace(options=SearchOptions(3, 50)))
+    student = SimpleNamespace(config={"model": block})
+    assert teaching.search_block(student, teacher, beam_size) == expected
+
+
+def test_a_source_that_comes_again_keeps_all_of_its_targets(tiny_archive, tmp_path):
+    rows = [{"source": text, "target": target} for text in SOURCES for target in ("", "a", "b")]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    reader = T5HeadsPredictor.load(tiny_archive).reader
+    pairs = sum(teaching.read_sources(reader, str(tmp_path / "rows.jsonl")), [])
+    assert [sorted(pair.references) for pair in pairs] == [["a", "b"]] * len(SOURCES)
 
 
 def test_several_processes(tiny_archive, sources, tmp_path):
@@ -260,6 +312,10 @@ def test_several_processes(tiny_archive, sources, tmp_path):
         (["--encoder-layers", 5], "the model has 2"),
         (SIZES, "Too little data to teach with: 16 different"),
         ([*SIZES, "--recover"], "holds no run of `shrink`"),
+        (["--head-size", 5000], "can have a size of at most"),
+        ([*SIZES, "-o", '{"trainr.grad_norm": 2}'], "a key that the run's config lacks"),
+        (["--decoder-layers", 1, "--no-refit"], "--no-refit is about neurons"),
+        ([*SIZES, "--devices", -1, "--cuda-device", 0], "both say where to train"),
     ],
 )
 def test_refusals_write_nothing(flags, message, tiny_archive, pairs_file, tmp_path):
