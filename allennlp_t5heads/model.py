@@ -286,7 +286,7 @@ class T5HeadsModel(Model):
         if any(self.t5.eos_token_id in row["predictions"][:-1] for row in rows):
             batch["prediction_lengths"] = list(map(len, tokens))  # Each sentence has an end token.
         for key, dtype in ("predicted_log_probs", torch.float64), ("truncated", torch.bool):
-            batch[key] = torch.tensor(batch[key], dtype=dtype, device=device)
+            batch[key] = torch.tensor(batch[key], dtype=dtype)  # Not every device has float64.
         return batch
 
     def texts(self, token_ids: Sequence[Sequence[int]]) -> List[str]:

@@ -19,7 +19,7 @@ from support.runs import assert_same_weights, metrics_of
 if not hasattr(torch, "accelerator"):
     pytest.skip("this torch cannot define a device in Python", allow_module_level=True)
 
-from support.second_device import DEVICE, second_device
+from support.second_device import DEVICE, float32_products_in, second_device
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
 ARCHIVE = str(FORMAT_1 / "model.tar.gz")
@@ -49,7 +49,7 @@ def test_the_simulation_refuses_mixed_devices_and_counts_reads():
         assert sum(device.reads.values()) == 3
 
 
-def test_the_simulation_has_autocast_and_tf32_but_no_float64(monkeypatch):
+def test_the_simulation_has_autocast_and_tf32_but_no_float64():
     with second_device() as device:
         rows = torch.full((2, 2), 1 + 2**-12, device=DEVICE)
         with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -57,8 +57,8 @@ def test_the_simulation_has_autocast_and_tf32_but_no_float64(monkeypatch):
             widened = product.softmax(1), product.exp(), torch.addcmul(rows, product, product)
         assert product.dtype == torch.bfloat16 and {x.dtype for x in widened} == {torch.float32}
         assert (rows @ rows)[0, 0].item() > 2
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-        assert (rows @ rows)[0, 0].item() == 2
+        with float32_products_in("tf32"):
+            assert (rows @ rows)[0, 0].item() == 2
         with pytest.raises(TypeError, match="float64"):
             rows.sum(dtype=torch.float64)
     assert device.products == {"bfloat16": 1, "float32": 1, "tf32": 1}
@@ -87,9 +87,8 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_training_takes_the_steps_that_it_takes_on_the_cpu(
-    name, tiny_config, run_allennlp, tmp_path, monkeypatch
+    name, tiny_config, run_allennlp, tmp_path
 ):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")
     config = tiny_config(tmp_path, **MODELS[name])
 
     def train(run, cuda_device):
@@ -106,7 +105,7 @@ def test_training_takes_the_steps_that_it_takes_on_the_cpu(
         assert result.returncode == 0, result.stderr[-3000:]
         return tmp_path / run
 
-    with second_device() as device:
+    with second_device() as device, float32_products_in("ieee"):
         there = train("there", 0)
     assert_ran_on(device)
     assert not device.products["tf32"]  # The program's own choice stands.

@@ -12,7 +12,7 @@ PROCESSES = (2, 4, 8)
 _BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 _TRAINED = 16  # bytes of a weight, its gradient and AdamW's two moments, in any precision
 _GRADIENT = 4
-_GATHERED_BLOCKS = 3  # that a sharded process holds whole at once
+_GATHERED = 3  # blocks that a sharded process holds whole at once
 _LORA_RANK, _LORA_TARGETS = 8, ("query", "value")
 
 
@@ -37,7 +37,9 @@ def memory_needs(module: EncoderDecoder, processes: Sequence[int] = PROCESSES) -
     screen = {"float32": 2 * output, "bfloat16": 0, "int8": output}
 
     def training(alone: int, trained: int, shared_out: int, gathered: int) -> Dict[str, Any]:
-        sharded = {str(n): shared_out // n + _GATHERED_BLOCKS * gathered for n in processes}
+        sharded = {
+            str(n): shared_out // n + _GATHERED * gathered for n in processes if n > 1
+        }
         # Replicas exchange their gradients through a second copy.
         return {"alone": alone, "replicated": alone + _GRADIENT * trained, "sharded": sharded}
 

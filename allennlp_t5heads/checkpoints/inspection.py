@@ -11,9 +11,9 @@ from allennlp_t5heads.checkpoints.source import PublishedSource, Source, StockSo
 from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
 from allennlp_t5heads.checkpoints.weight_files import PICKLE_FILE
 from allennlp_t5heads.layers.lazy import entries_of
+from allennlp_t5heads.layers.precision import FLOAT32_BYTES
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
-_FLOAT32_BYTES = 4
 _KINDS = {
     "vocabulary": {"token_embeddings", "lm_head"},
     "attention": {"self_attention", "enc_dec_attention"},
@@ -44,7 +44,7 @@ def inspect_source(
         "heads_divide_width": geometry.hidden_size % geometry.num_attention_heads == 0,
         "parameters": counts,
         "memory_bytes": {
-            "weights": counts["total"] * _FLOAT32_BYTES,
+            "weights": counts["total"] * FLOAT32_BYTES,
             "training": needs["train"]["float32"]["alone"],
             **needs,
         },

@@ -100,11 +100,14 @@ class Source(abc.ABC):
         self, path: Optional[PathLike] = None, overridden: Collection[str] = (), files: bool = True
     ) -> Checkpoint:
         """Its weights are read as they are asked for, also after the source has been closed."""
+        config = self.task.stated_in(self.config)
+        if self.precision != "float32":  # That key told how these weights were stored.
+            config["model"] = {k: v for k, v in config["model"].items() if k != "precision"}
         return Checkpoint(
             self.name,
             self.module_type,
             tokenizer=self.tokenizer,
-            config=self.task.stated_in(self.config),
+            config=config,
             generation=self.generation,
             task=self.task,
             files=self._files() if files else {},

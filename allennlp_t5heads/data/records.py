@@ -256,7 +256,9 @@ def _array_items(path: PathLike, encoding: str) -> Records:
             end = len(text) if error.msg.startswith("Unterminated") else error.pos
             if end - start <= RECORD_LIMIT:
                 line += text.count("\n", start, error.pos)
-                raise _invalid(f"{path}, line {line}", error.msg) from None
+                near = excerpt(text[error.pos : error.pos + 30])
+                cause = f"{re.sub(' at$', '', error.msg)}, at {near}"
+                raise _invalid(f"{path}, line {line}", cause) from None
         except (ValueError, RecursionError) as error:
             raise _invalid(place, error) from None
         if end - start > RECORD_LIMIT:

@@ -13,6 +13,7 @@ from allennlp_t5heads.errors import InputError
 logger = logging.getLogger(__name__)
 
 PRECISIONS = ("float32", "bfloat16", "int8")
+FLOAT32_BYTES = 4
 
 
 def check_precision(precision: str) -> None:

@@ -47,15 +47,17 @@ class ShardingAccelerator(DdpAccelerator):
             for weight in [weight for weight in part.parameters() if weight.is_meta]:
                 whole = torch.empty_like(weight, device=device)
                 whole[_own_rows(weight)] = shares.pop(id(weight))(device=device)
-                _put(weight, whole)
+                torch.utils.swap_tensors(weight, nn.Parameter(whole, weight.requires_grad))
 
         tables = list(dict.fromkeys([t5.lm_head, t5.token_embeddings, t5.encoder.token_embeddings]))
         for layer in tables:
             if has_hooks(layer) or len(list(layer.parameters())) > 1:
                 raise InputError(f"{NAME} cannot split token tables that have hooks or a bias.")
-            if layer.weight.is_meta:
-                share = shares.pop(id(layer.weight))(device=device)
-                _put(layer.weight, _as_share_of(layer.weight, share, mesh))
+        for table in dict.fromkeys(layer.weight for layer in tables):  # A tied one comes once.
+            share = _as_share_of(table, shares.pop(id(table))(device=device), mesh)
+            split = nn.Parameter(share, table.requires_grad)
+            for layer in tables:
+                layer.weight = split if layer.weight is table else layer.weight
         # The output layer has the first turn, so that all processes end a step before the next.
         t5.lm_head.forward = SplitOutput(t5.lm_head, lockstep, model.precision, t5.held_precision)
         for layer in tables[1:]:
@@ -73,11 +75,6 @@ class ShardingAccelerator(DdpAccelerator):
 
 def _own_rows(tensor: Any) -> slice:
     return rows_of(dist.get_rank(), len(tensor))
-
-
-def _put(weight: nn.Parameter, tensor: Tensor) -> None:
-    """The same object, so that tied weights stay tied."""
-    torch.utils.swap_tensors(weight, nn.Parameter(tensor, weight.requires_grad))
 
 
 def _as_share_of(whole: Tensor, share: Tensor, mesh: Any) -> Tensor:

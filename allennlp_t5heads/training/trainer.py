@@ -7,7 +7,6 @@ import re
 from functools import wraps
 from pathlib import Path
 from typing import Any, Dict, Tuple
-from unittest import mock
 
 from allennlp.common.file_utils import hardlink_or_copy
 from allennlp.nn.parallel import DdpWrappedModel, TorchDdpAccelerator
@@ -154,6 +153,7 @@ class ShardedTrainer(RunTrainer):
     """Each process saves its own share of the optimiser's state, and reads its own of a model."""
 
     _grad_norm: Any
+    _primary: bool
 
     def train(self) -> Dict[str, Any]:
         self._checkpointer.state_is_sharded = True
@@ -162,8 +162,12 @@ class ShardedTrainer(RunTrainer):
         return super().train()
 
     def get_checkpoint_state(self) -> Any:
-        with mock.patch.object(self, "_primary", True):
+        """AllenNLP would give it to the first process alone."""
+        was_primary, self._primary = self._primary, True
+        try:
             return super().get_checkpoint_state()
+        finally:
+            self._primary = was_primary
 
     def _maybe_restore_checkpoint(self) -> None:
         super()._maybe_restore_checkpoint()

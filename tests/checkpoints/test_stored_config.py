@@ -99,11 +99,12 @@ def test_a_dotted_name_is_neither_imported_nor_built(run, command, changes):
 @pytest.mark.parametrize("load", [T5HeadsPredictor.load, load_archive, Predictor.from_path])
 @pytest.mark.parametrize("has_bundle", [True, False])
 def test_python_refuses_a_dotted_name_too(load, has_bundle):
-    store({"dataset_reader": HANDLER, "model.type": "t5heads" if has_bundle else "simple_tagger"})
+    kind = "t5heads" if has_bundle else "simple_tagger"
+    store({"dataset_reader": {"type": "stranger.Reader"}, "model.type": kind})
     if not has_bundle:
         shutil.rmtree(Path("run", MANIFEST).parent)
     for name in ("run", packed()):
-        with pytest.raises(InputError, match="FileHandler, but a model may only name|not a T5"):
+        with pytest.raises(InputError, match="Reader, but a model may only name|not a T5"):
             load(name)
     assert not Path("mark").exists()
 

@@ -60,11 +60,10 @@ def test_every_comparison_passes_on_the_second_device(small, precision):
 
 
 @needs_second_device
-def test_tf32_is_too_coarse_to_pass_for_float32(small, monkeypatch):
-    from support.second_device import second_device
+def test_tf32_is_too_coarse_to_pass_for_float32(small):
+    from support.second_device import float32_products_in, second_device
 
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    with second_device():
+    with second_device(), float32_products_in("tf32"):
         found = report.outcome("scoring", Trial(small, "float32", 0))
     assert found.error > found.limit and found.status == "failed"
 

@@ -7,6 +7,7 @@ import torch
 
 from allennlp_t5heads import read_checkpoint
 from allennlp_t5heads.checkpoints.stored import StoredTensor
+from allennlp_t5heads.training.averaging import average_checkpoints
 
 SURGERY = ["MODEL", "new.tar.gz", "--data", "PAIRS"]
 
@@ -35,7 +36,6 @@ def most_held(monkeypatch):
 @pytest.mark.parametrize(
     "arguments, most",
     [
-        (["average", "RUN", "new.tar.gz", "--last", 1], 0.5),
         (["export", "MODEL", "new"], 0.75),
         (["add-tokens", "MODEL", "new", "--tokens", "<sep>"], 0.75),
         (["trim", "MODEL", "new", "--data", "PAIRS", "--max-pairs", 1], 1),
@@ -50,7 +50,15 @@ def test_a_verb_holds_one_copy_at_most(
     arguments, most, tiny_archive, pairs_file, run_allennlp, most_held, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    paths = {"MODEL": tiny_archive, "RUN": tiny_archive.parent, "PAIRS": pairs_file}
+    paths = {"MODEL": tiny_archive, "PAIRS": pairs_file}
     result = run_allennlp("t5heads", *(paths.get(word, word) for word in arguments))
     assert result.returncode == 0, result.stderr
     assert 0 < most_held["most"] <= most * read_checkpoint(tiny_archive, lazy=True).num_parameters
+
+
+def test_an_average_is_taken_a_tensor_at_a_time(tiny_archive, most_held):
+    files = [tiny_archive.parent / "best.th", *tiny_archive.parent.glob("model_state_*.th")]
+    mean = average_checkpoints(tiny_archive.parent, files)
+    assert len(files) > 1 and most_held["most"] == 0
+    largest = max(tensor.numel() for tensor in mean.weights.values())
+    assert 0 < most_held["most"] <= len(files) * largest

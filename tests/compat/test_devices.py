@@ -19,7 +19,7 @@ def cards(monkeypatch):
     errors, ones = [NO_KERNEL + "\nSome advice on debugging."], torch.ones
 
     def failing(*args, device=None, **keys):
-        if device is not None and torch.device(device).type == "cuda" and errors[device.index]:
+        if device is not None and torch.device(device).type != "cpu" and errors[device.index]:
             raise RuntimeError(errors[device.index])
         return ones(*args, **keys)
 
@@ -61,7 +61,7 @@ def test_the_default_is_the_first_card_that_works(cards):
         "t5heads compare {model} {model} {pairs}",
         "t5heads rank {model} {pairs}",
         "t5heads trim {model} {output} --data {pairs}",
-        "t5heads shrink {model} {output} --data {pairs}",
+        "t5heads shrink {model} {output} --data {pairs} --minutes 1",
         "evaluate {model} {pairs}",
     ],
 )

@@ -209,6 +209,16 @@ def _move(module, *_):
 
 
 @contextlib.contextmanager
+def float32_products_in(precision):
+    """As a program would choose. torch's setting can be assigned, but not patched."""
+    torch.backends.cuda.matmul.fp32_precision = precision
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+@contextlib.contextmanager
 def second_device():
     _register_once()
     with contextlib.ExitStack() as stack:
