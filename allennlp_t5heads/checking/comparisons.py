@@ -7,6 +7,7 @@ import math
 import re
 import tempfile
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple, Sequence
 
 import torch
@@ -29,8 +30,9 @@ from allennlp_t5heads.checking.reference import (
     Reference,
     ids_of,
 )
-from allennlp_t5heads.checkpoints.weight_names import Tensors
+from allennlp_t5heads.checkpoints.weight_names import MODULE_PREFIX, Tensors
 from allennlp_t5heads.compat.devices import IS_CLASSIC
+from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.decoding.jobs import Output, Request
 from allennlp_t5heads.engine.library import chosen_library
@@ -178,7 +180,7 @@ def lora_gradients(trial: Trial) -> float:
 
 
 def training_step(trial: Trial) -> float:
-    """By the trainer, which also saves a checkpoint and reads the weights back."""
+    """By the trainer, and from the checkpoint that it saves."""
     model, reference = trial.new_model(), trial.reference
     keys = {
         "num_epochs": 1,
@@ -190,8 +192,10 @@ def training_step(trial: Trial) -> float:
     }
     parts = {"serialization_dir": model.serialization_dir, "data_loader": trial.loader()}
     Trainer.from_params(Params(keys), model=model, **parts).train()
-    after = dict(model.t5.named_parameters())
-    updates = {name: after[name].cpu() - weight for name, weight in reference.weights.items()}
+    after = load_tensors(Path(model.serialization_dir, "model_state_e1_b0.th"))
+    updates = {
+        name: after[MODULE_PREFIX + name] - weight for name, weight in reference.weights.items()
+    }
     return _worst(updates, reference.updates)
 
 

@@ -8,7 +8,7 @@ import re
 import tempfile
 import traceback
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Dict, Iterator, NamedTuple, Optional
 
@@ -38,6 +38,7 @@ class Outcome(NamedTuple):
 def environment(cuda_device: int) -> Dict[str, str]:
     library = chosen_library() if cuda_device < 0 else None
     packages = ("allennlp_t5heads", "allennlp", "transformers", "tokenizers")
+    installed = [each for name in packages for each in list(distributions(name=name))[:1]]
     cpuinfo = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     gpus = [f"{number}: {_describe_gpu(number)}" for number in range(torch.cuda.device_count())]
@@ -45,7 +46,7 @@ def environment(cuda_device: int) -> Dict[str, str]:
         "stack": f"{'classic' if IS_CLASSIC else 'current'}, Python {platform.python_version()}",
         "system": f"{platform.system()} {platform.machine()}",
         "torch": f"{torch.__version__}, built for CUDA {torch.version.cuda or 'not at all'}",
-        "packages": ", ".join(f"{name} {version(name)}" for name in packages),
+        "packages": ", ".join(f"{each.metadata['Name']} {each.version}" for each in installed),
         "processor": f"{[*names, platform.processor()][0]}, {torch.get_num_threads()} threads",
         "gpus": "; ".join(gpus) or "none",
         "device": "cpu" if cuda_device < 0 else f"cuda:{cuda_device}",

@@ -37,9 +37,7 @@ def memory_needs(module: EncoderDecoder, processes: Sequence[int] = PROCESSES) -
     screen = {"float32": 2 * output, "bfloat16": 0, "int8": output}
 
     def training(alone: int, trained: int, shared_out: int, gathered: int) -> Dict[str, Any]:
-        sharded = {
-            str(n): shared_out // n + _GATHERED * gathered for n in processes if n > 1
-        }
+        sharded = {str(n): shared_out // n + _GATHERED * gathered for n in processes if n > 1}
         # Replicas exchange their gradients through a second copy.
         return {"alone": alone, "replicated": alone + _GRADIENT * trained, "sharded": sharded}
 

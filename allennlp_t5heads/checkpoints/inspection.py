@@ -4,7 +4,6 @@ from typing import Any, Dict, List, Mapping, Sequence, Type
 
 from torch import Tensor
 
-from allennlp_t5heads.checkpoints.checkpoint import weights_of
 from allennlp_t5heads.checkpoints.export import differences_from_t5
 from allennlp_t5heads.checkpoints.footprint import PROCESSES, memory_needs
 from allennlp_t5heads.checkpoints.source import PublishedSource, Source, StockSource
@@ -30,7 +29,7 @@ def inspect_source(
     geometry = source.geometry
     with only_registered_parts(source.name):
         module = module_class.from_geometry(geometry, initialize=False)
-    counts = count_parameters(weights_of(module))
+    counts = count_parameters(dict(module.named_parameters()))
     needs, obstacles = memory_needs(module, processes), _stock_obstacles(source)
     if source.precision != "float32":  # A narrow archive predicts in no other.
         for job in ("predict", "cache"):

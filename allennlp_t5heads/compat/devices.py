@@ -47,7 +47,7 @@ def require_device(*numbers: int) -> None:
 def chosen_device(number: Optional[int]) -> int:
     """`number`, checked. None is the first GPU that works, or else the CPU."""
     if number is not None:
-        require_device(*number if isinstance(number, list) else [number])
+        require_device(number)
         return number
     for number in range(torch.cuda.device_count()):
         obstacle = _obstacle(number)

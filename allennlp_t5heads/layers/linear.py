@@ -15,14 +15,13 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 
 class Linear(nn.Linear):
-    """Xavier-initialised, or left untouched for a checkpoint to fill."""
+    """Xavier-initialised, or only a shape on the meta device, for a checkpoint to fill."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool, initialize: bool = True) -> None:
-        self._initialize = initialize
-        super().__init__(inputs, outputs, bias)
+        super().__init__(inputs, outputs, bias, device=None if initialize else "meta")
 
     def reset_parameters(self) -> None:
-        if self._initialize:
+        if not self.weight.is_meta:
             nn.init.xavier_uniform_(self.weight)
             if self.bias is not None:
                 nn.init.zeros_(self.bias)

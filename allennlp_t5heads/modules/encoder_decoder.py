@@ -70,26 +70,29 @@ class EncoderDecoder(nn.Module):
         return module
 
     def build(self, geometry: Geometry, initialize: bool) -> None:
-        """Make all parts anew. Without `initialize`, large weights are allocated but untouched."""
+        """Make all parts anew. Without `initialize`, large weights are only shapes."""
         self.geometry = geometry
         self.unread: Entries = {}  # for the parameters that are on the meta device
         vocabulary, width = geometry.vocab_size, geometry.hidden_size
 
+        def table() -> Tensor:
+            return torch.empty(vocabulary, width, device=None if initialize else "meta")
+
         def embeddings() -> nn.Embedding:
-            return nn.Embedding(vocabulary, width, _weight=torch.empty(vocabulary, width))
+            return nn.Embedding(vocabulary, width, _weight=table())
 
         self.token_embeddings = embeddings()  # the decoder's, where the two differ
         source_embeddings = self.token_embeddings if geometry.share_embeddings else embeddings()
         self.encoder = Stack(geometry, False, source_embeddings, initialize)
         self.decoder = Stack(geometry, True, self.token_embeddings, initialize)
         self.lm_head = Linear(width, vocabulary, bias=False, initialize=False)
-        if geometry.tie_word_embeddings:
-            self.lm_head.weight = self.token_embeddings.weight
+        is_tied = geometry.tie_word_embeddings
+        self.lm_head.weight = self.token_embeddings.weight if is_tied else nn.Parameter(table())
         if initialize:
             # Both the stacks' inputs and the logits start with a variance of about 1.
-            for table in dict.fromkeys([self.token_embeddings, source_embeddings]):
-                nn.init.normal_(table.weight, std=width**-0.5 if geometry.scale_embeddings else 1.0)
-            if not geometry.tie_word_embeddings:
+            for each in dict.fromkeys([self.token_embeddings, source_embeddings]):
+                nn.init.normal_(each.weight, std=width**-0.5 if geometry.scale_embeddings else 1.0)
+            if not is_tied:
                 nn.init.normal_(self.lm_head.weight, std=width**-0.5 / self.output_scale)
 
     @property

@@ -13,6 +13,7 @@ from allennlp_t5heads.checkpoints.inspection import count_parameters
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.layers.lazy import LazyWeights, entries_of
+from allennlp_t5heads.layers.linear import Linear
 from allennlp_t5heads.layers.precision import FLOAT32_BYTES
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
@@ -96,7 +97,10 @@ def attends_alike(
     states = torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
     def weights_of(blank: HeadAttention, tensors: Tensors) -> Tensor:
-        attention = copy.deepcopy(blank).eval()  # A blank takes no memory until it is filled.
+        attention = copy.deepcopy(blank).eval()
+        for layer in attention.modules():
+            if isinstance(layer, Linear):
+                layer.to_empty(device="cpu")
         attention.load_state_dict(tensors)
         return attention(states, output_attentions=True).attention_probs
 

@@ -58,6 +58,9 @@ class SaveOnSignal(TrainerCallback):
                 logger.info("Saved a checkpoint after step %d.", trainer._total_batches_completed)
                 if trainer._distributed:
                     dist.barrier()
+        if self._is_stopping and not trainer._primary and multiprocessing.parent_process():
+            # Once one process has ended, torch ends the others, and the first has yet to archive.
+            threading.Event().wait()
 
     def _note_signal(self, number: int, frame: Any) -> None:
         if number == signal.SIGTERM and os.getpid() != self._process:

@@ -105,3 +105,8 @@ def test_a_damaged_matrix_is_named(archives, name, tmp_path):
     torch.save(state, tmp_path / "weights.th")
     with pytest.raises(InputError, match=QUERY[3:]):
         T5HeadsPredictor.load(tmp_path)
+
+
+def test_what_is_made_from_it_in_float32_predicts_in_float32(archives, run_allennlp, tmp_path):
+    run_allennlp("t5heads", "import", archives["int8"], tmp_path / "wide.tar.gz")
+    assert T5HeadsPredictor.load(tmp_path / "wide.tar.gz").model.precision == "float32"

@@ -8,6 +8,7 @@ import torch
 import allennlp_t5heads
 from allennlp_t5heads.compat.devices import chosen_device, tensor_float_32
 from allennlp_t5heads.errors import InputError
+from support.runs import train
 from support.texts import PAIRS
 
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
@@ -39,6 +40,15 @@ def test_training_goes_on_without_it_and_names_the_install(
     assert ("cu116" if torch.__version__ < "2" else "cu126") in log
 
 
+@pytest.mark.parametrize("keys", [{"trainer.cuda_device": 0}, {"distributed.cuda_devices": [0, 0]}])
+def test_a_run_refuses_a_named_card_before_it_begins(
+    cards, keys, tiny_checkpoint, pairs_file, tmp_path
+):
+    config = "distributed" if "distributed.cuda_devices" in keys else "flan_t5_small"
+    result = train(tmp_path / "run", tiny_checkpoint, pairs_file, keys, config=config)
+    assert "cannot use GPU 0" in result.stderr and not (tmp_path / "run").exists()
+
+
 def test_the_notebook_predicts_where_it_trained(cards, tiny_checkpoint, tmp_path):
     cards[0] = "The NVIDIA driver on your system is too old"
     keys = {"epochs": 1, "metrics": [], "target_max_tokens": 4}
@@ -61,7 +71,7 @@ def test_the_default_is_the_first_card_that_works(cards):
         "t5heads compare {model} {model} {pairs}",
         "t5heads rank {model} {pairs}",
         "t5heads trim {model} {output} --data {pairs}",
-        "t5heads shrink {model} {output} --data {pairs} --minutes 1",
+        "t5heads shrink {model} {output} --data {pairs} --minutes 1 --speedup 2",
         "evaluate {model} {pairs}",
     ],
 )

@@ -17,6 +17,7 @@ from allennlp_t5heads.compat import kernels
 from allennlp_t5heads.compat.serialization import load_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers import linear
+from allennlp_t5heads.layers import precision as precisions
 from allennlp_t5heads.layers.batches import Tokens
 from allennlp_t5heads.training.adapters import Lora
 from support.checkpoint_edits import (
@@ -147,6 +148,10 @@ def test_a_bfloat16_base_gives_the_gradients_of_its_rounded_weights(
     monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 500)
     tensors = {name: each.bfloat16() for name, each in stored_tensors(tiny_checkpoint).items()}
     base, gradients, saved = copy_checkpoint(tiny_checkpoint, tmp_path / "base", tensors), [], []
+    restored = precisions._restored
+    monkeypatch.setattr(
+        precisions, "_restored", lambda kept: saved.append(kept[0]) or restored(kept)
+    )
     for precision in ("float32", "bfloat16"):
         keys = {"module": {"dropout": 0}, "precision": precision, "lora": Lora(3)}
         model = T5HeadsModel(Vocabulary(), base, **keys).train()
@@ -156,13 +161,14 @@ def test_a_bfloat16_base_gives_the_gradients_of_its_rounded_weights(
             weight.data.normal_(std=0.1)
         batch = padded_batch(model.t5.geometry, (9, 4), (3, 7))
         saved.clear()
+        # Only the innermost hooks run, and without the instructions those are the model's own.
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             loss = model.losses(Tokens(*batch[:2]), Tokens(*batch[2:])).total
         loss.backward()
         gradients.append(torch.cat([weight.grad.flatten() for weight in adapters]))
     frozen = {weight.shape for weight in model.parameters() if weight.dtype == torch.bfloat16}
     assert {model.t5.lm_head.weight.shape, (24, 32), (32, 24)} <= frozen
-    assert not [each for each in saved if each.shape in frozen and each.dtype == torch.float32]
+    assert {each.dtype for each in saved if each.shape in frozen} == {torch.bfloat16}
     assert gradients[1].dtype == loss.dtype == torch.float32
     assert relative_error(gradients[1], gradients[0]) < (0.1 if has_instructions else 0.01)
 

@@ -1,6 +1,7 @@
 """`t5heads_fsdp` over gloo, against the same runs without it."""
 
 import json
+import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -67,7 +68,7 @@ def in_processes(run, model, data, overrides, *flags, config="distributed"):
     arguments = train_arguments(run, model, overrides, config)
     result = allennlp_command(*arguments, *flags, env={"TRAIN": data, "DEV": data})
     assert result.returncode == 0, result.stderr[-5000:]
-    assert "Warning" not in result.stderr
+    assert not re.search(r"\wWarning", result.stderr)  # none of torch's
     return result
 
 
@@ -176,8 +177,9 @@ def test_recovery_in_other_processes_is_refused(one_and_three, tmp_path, tiny_ch
     assert "began with another distributed.cuda_devices" in result.stderr
 
 
-def test_the_config_for_mt5_xl_trains(tmp_path, make_checkpoint, data):
-    overrides = {"distributed.cuda_devices": [-1, -1], "trainer.num_epochs": 2}
+@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "on a bfloat16 base"])
+def test_the_config_for_mt5_xl_trains(lora, tmp_path, make_checkpoint, data):
+    overrides = {"distributed.cuda_devices": [-1, -1], "trainer.num_epochs": 2, "model.lora": lora}
     in_processes(tmp_path, make_checkpoint("mt5"), data, overrides, config="mt5_xl")
     first = json.loads((tmp_path / "metrics_epoch_0.json").read_text())
     assert metrics_of(tmp_path)["validation_perplexity"] < first["validation_perplexity"]
