@@ -88,3 +88,5 @@ bench: setup
 	.venv/bin/python benchmarks/train.py --data "$(DATA)"
 	.venv/bin/python benchmarks/lora.py --data "$(DATA)"
 	.venv/bin/python benchmarks/billion.py --data "$(DATA)"
+	.venv/bin/python benchmarks/sharding.py --data "$(DATA)"
+	.venv/bin/python benchmarks/memory.py --data "$(DATA)"

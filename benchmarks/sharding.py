@@ -53,12 +53,13 @@ def peaks(args: argparse.Namespace, model: str, distributed: Any) -> Dict[str, f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds multi30k/")
-    parser.add_argument("--work", type=Path, required=True, help="needs 8 GB")
+    parser.add_argument("--work", type=Path, default=Path("runs/bench"), help="needs 8 GB")
     parser.add_argument("--model", help="in place of random weights at mt5-small's size")
     parser.add_argument("--processes", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
     model = args.model or random_mt5(args.work)
 
     (alone,) = peaks(args, model, None).values()
@@ -70,7 +71,7 @@ def main() -> None:
         "Their launcher, which archives": launcher,
     }
     rows = [
-        {"Process": name, "Peak MB": f"{peak:.0f}", "Share": f"{peak / alone:.2f}"}
+        {"Process": name, "MB above imports": f"{peak:.0f}", "Share": f"{peak / alone:.2f}"}
         for name, peak in found.items()
     ]
     print(f"{describe_machine('torch')}\n\n{markdown_table(rows)}")

@@ -1,7 +1,7 @@
 // Fine-tune mT5-XL (3.7 billion parameters), sharded over four GPUs.
 //   TRAIN=train.tsv DEV=dev.tsv allennlp train training_configs/mt5_xl.jsonnet -s run
 // By count, weights, gradients and AdamW's state take 60 GB, so 15 GB on each of the four.
-// A checkpoint takes 45 GB of disk, and the folder holds up to 180 GB during a save.
+// A checkpoint takes 45 GB of disk, and the folder holds up to 150 GB during a save.
 local config = import 't5heads.libsonnet';
 
 config(

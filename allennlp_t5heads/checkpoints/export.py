@@ -32,6 +32,7 @@ from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, Reads, new_folder
 from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.layers.lazy import Entries, LazyTensor, entries_of
+from allennlp_t5heads.layers.precision import FLOAT32_BYTES
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 logger = logging.getLogger(__name__)
@@ -163,7 +164,7 @@ def _exports_tied(geometry: Geometry) -> bool:
 def _write_shards(path: Path, tensors: Entries, write: Callable[[Path, Entries], None]) -> None:
     """One file, or for a large model several and their index, as transformers names them."""
     shards: List[Entries] = []
-    sizes, room = {name: 4 * tensor.numel() for name, tensor in tensors.items()}, -1.0
+    sizes, room = {name: FLOAT32_BYTES * each.numel() for name, each in tensors.items()}, -1.0
     for name, tensor in tensors.items():
         if sizes[name] > room:
             shards.append({})
