@@ -1,8 +1,10 @@
 """Where our code stands in for AllenNLP's, because no registry leads there."""
 
 import logging
+import pkgutil
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any, Callable, List
 
 from allennlp.common import Params, Registrable, plugins
@@ -101,6 +103,8 @@ patch("allennlp.common.Registrable.resolve_class_name", stored_config.resolve_cl
 patch("allennlp.common.Params.pop_choice", _pop_choice)
 patch("allennlp.common.Registrable.resolve_class_name", _resolve_class_name)
 patch("allennlp.common.plugins.import_module_and_submodules", _import_without_downloads)
+# For a subpackage such as `data`, `walk_packages` would run the working directory's data.py.
+patch("allennlp.common.util.pkgutil", SimpleNamespace(walk_packages=pkgutil.iter_modules))
 
 patch("allennlp.common.logging.prepare_global_logging", terminal.prepare_logging)
 patch("allennlp.common.Tqdm.tqdm", terminal.progress_bar)

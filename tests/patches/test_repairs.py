@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from allennlp.common import Params
+from allennlp.common.util import import_module_and_submodules
 from allennlp.training.learning_rate_schedulers import LearningRateScheduler
 from allennlp.training.optimizers import Optimizer
 
@@ -37,6 +38,14 @@ def test_a_huggingface_adamw_config_trains(run_allennlp, tiny_config, tmp_path):
     run_allennlp("train", tiny_config(tmp_path), "-s", run, "-o", json.dumps(overrides))
     first, second = (json.loads((run / f"metrics_epoch_{n}.json").read_text()) for n in (0, 1))
     assert second["training_loss"] < first["training_loss"]
+
+
+def test_finding_plugins_runs_no_file_of_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("training", "checking"):
+        (tmp_path / f"{name}.py").write_text("open('mark', 'w').close()")
+    import_module_and_submodules("allennlp_t5heads")
+    assert not (tmp_path / "mark").exists()
 
 
 def test_reduce_on_plateau_lowers_the_rate():
