@@ -27,7 +27,8 @@ class Layout:
         """Padding comes back as zeros."""
         if self._real is not None:
             zeros = tokens.new_zeros(self.mask.numel(), *tokens.shape[1:])
-            tokens = zeros.index_copy_(0, self._real, tokens)
+            # Not `index_copy_`, which would keep the tokens for the backward pass.
+            tokens = zeros.index_put_((self._real,), tokens)
         return tokens.reshape(self.mask.shape + tokens.shape[1:])
 
     @cached_property

@@ -1,9 +1,9 @@
 """The precisions that a model runs in. bfloat16 is `torch.autocast`, so any module follows it."""
 
 import logging
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache
-from typing import Any, ContextManager, Tuple
+from typing import Any, ContextManager, Iterator, Tuple
 
 import torch
 
@@ -51,19 +51,25 @@ def _restored(kept: Tuple[torch.Tensor, torch.dtype]) -> torch.Tensor:
     return kept[0].to(kept[1])
 
 
-def multiplying_in(
-    precision: str, device: torch.device, held: str = "float32"
-) -> ContextManager[Any]:
+@contextmanager
+def multiplying_in(precision: str, device: torch.device, held: str = "float32") -> Iterator[None]:
     """The context for a pass over whole texts. int8 is for the search alone.
 
-    Where bfloat16 would be slow, weights that are `held` in it are widened for each product, and
-    only what the backward pass needs is rounded, so that it takes the room that autocast's would.
+    Where bfloat16 would be slow, weights that are `held` in it are widened for each product. That,
+    like a CPU's attention, works in float32, so what it keeps for the backward pass is rounded.
     """
-    if precision != "bfloat16":
-        return nullcontext()
-    if held == precision and not kernels.has_native_bfloat16(device):
-        return torch.autograd.graph.saved_tensors_hooks(_halved, _restored)
-    warn_once_if_slow(precision, device)
+    is_held = held == precision == "bfloat16"
+    is_widened = is_held and not kernels.has_native_bfloat16(device)
+    with ExitStack() as contexts:
+        if is_widened or (is_held and device.type == "cpu"):
+            contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(_halved, _restored))
+        if precision == "bfloat16" and not is_widened:
+            contexts.enter_context(_autocast(device))
+        yield
+
+
+def _autocast(device: torch.device) -> ContextManager[Any]:
+    warn_once_if_slow("bfloat16", device)
     try:
         # No cache: a weight first cast without gradients would go on without them.
         return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)

@@ -5,6 +5,8 @@ from typing import Any, List, NamedTuple, Optional
 from torch import Tensor, nn
 
 from allennlp_t5heads.attention.site import Site
+from allennlp_t5heads.compat import release_freed_memory
+from allennlp_t5heads.compat.kernels import on_cpu
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.layers.dropout import dropout
@@ -66,12 +68,15 @@ class Stack(nn.Module):
         if vectors is not None:
             vectors = dropout(vectors, self.dropout, self.training)
         bias = penalty = None
-        for block in self.blocks:
+        for count, block in enumerate(self.blocks, start=1):
             if trace is not None:
                 trace.append(hidden)
             hidden, own_bias, probed = block(hidden, source, bias, vectors, site, cross_site)
             bias = bias if own_bias is None else own_bias
             penalty = add_penalties(penalty, probed)
+            # Between the activations that a deep stack keeps, holes come to take a third more.
+            if count >= 16 and count % 8 == 0 and hidden.requires_grad and on_cpu(hidden):
+                release_freed_memory()
         hidden = dropout(self.final_layer_norm(hidden), self.output_dropout, self.training)
         if trace is not None:
             trace.append(hidden)
