@@ -12,6 +12,7 @@ from allennlp_t5heads.layers.precision import wide_type, without_autocast
 _ROUND_ROWS = 64
 _WIDENED_AT_ONCE = 1 << 21  # weights
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 
 
 class Linear(nn.Linear):
@@ -111,10 +112,8 @@ class _Product(torch.autograd.Function):
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` runs more than its `forward`."""
-    return any(
-        getattr(module, name, None) or getattr(nn.modules.module, f"_global{name}", None)
-        for name in _HOOKS
-    )
+    own, everyones = vars(module), vars(nn.modules.module)
+    return any(map(own.get, _HOOKS)) or any(map(everyones.get, _GLOBAL_HOOKS))
 
 
 def is_plain(module: nn.Module, kind: type) -> bool:
