@@ -78,7 +78,7 @@ def main() -> None:
         for label, arguments in verbs(args.model, report["geometry"], work, work / "out").items():
             if any(part in label for part in args.only):
                 (work / "out").mkdir()
-                above = run(*arguments)[0] - imports
+                above = max(run(*arguments)[0] - imports, 0)
                 shutil.rmtree(work / "out")
                 ratio = f"{above / weights:.2f}"
                 rows.append(

@@ -11,6 +11,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Iterator
 
+from allennlp.common.checks import check_for_gpu
 from allennlp.common.params import parse_overrides
 from allennlp.common.util import SigTermReceived
 
@@ -61,7 +62,8 @@ def run(args: argparse.Namespace) -> None:
     if args.devices and args.cuda_device >= 0:
         raise InputError("--devices and --cuda-device both say where to train. Give one of them.")
     devices = args.devices or [args.cuda_device]
-    require_device(*devices)
+    check_for_gpu(devices)
+    require_device(devices[0])  # Trying the others would leave memory taken on each.
     data = args.data if len(args.data) > 1 else args.data[0]
     if args.force:
         stems = [f"{path}*" for path in args.data]  # of parallel files, whatever their suffixes

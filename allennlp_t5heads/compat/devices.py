@@ -35,13 +35,12 @@ def _obstacle(number: int) -> Optional[str]:
     return None
 
 
-def require_device(*numbers: int) -> None:
+def require_device(number: int) -> None:
     """Refuse a `cuda_device` that is absent, or that cannot run one operation."""
-    for number in numbers:
-        check_for_gpu(number)
-        obstacle = None if int_to_device(number).type == "cpu" else _obstacle(number)
-        if obstacle:
-            raise InputError(obstacle)
+    check_for_gpu(number)
+    obstacle = None if int_to_device(number).type == "cpu" else _obstacle(number)
+    if obstacle:
+        raise InputError(obstacle)
 
 
 def chosen_device(number: Optional[int]) -> int:

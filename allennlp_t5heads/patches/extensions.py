@@ -15,6 +15,7 @@ import allennlp_t5heads_deferral as deferral
 from allennlp_t5heads.checkpoints import archive_run, open_model, stored_config
 from allennlp_t5heads.commands import error_exit, terminal
 from allennlp_t5heads.commands.ownership import import_waiting_plugins, is_our_model, is_stored
+from allennlp_t5heads.compat.devices import require_device
 from allennlp_t5heads.compat.serialization import HAS_WEIGHTS_ONLY
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.errors import InputError
@@ -82,6 +83,9 @@ def _build_training(stock: Callable, cls: type, *args: Any, **keys: Any) -> Any:
 
     Data that is checked here is not checked again by each loader worker in each epoch.
     """
+    device = getattr(keys.get("trainer"), "_params", {}).get("cuda_device", None)
+    if isinstance(device, int):  # before any data is read, and before the processes meet on it
+        require_device(device)
     reader = keys.get("dataset_reader")
     data, learnt = keys.get("train_data_path"), {}
     scoring = keys.get("validation_dataset_reader") or reader

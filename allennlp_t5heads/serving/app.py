@@ -3,6 +3,7 @@
 This folder has no __init__.py, so that AllenNLP's search of a plugin does not import FastAPI.
 """
 
+import atexit
 import gc
 import logging
 import socket
@@ -116,6 +117,7 @@ def serve(service: Service, listener: socket.socket) -> None:
     logging.getLogger("allennlp_t5heads").setLevel(logging.ERROR)
     logging.getLogger(__package__).setLevel(logging.INFO)
     gc.freeze()  # A full collection would walk the libraries' million objects between two steps.
+    atexit.register(gc.unfreeze)
     sys.setswitchinterval(0.0005)  # The scheduler asks for the interpreter after each call into C.
     # uvicorn sends itself the signal again when it has finished, which must not fail the command.
     with signals_go_to(server.handle_exit):

@@ -97,26 +97,26 @@ class Shrinking:
         """`flags` go to AllenNLP's `train_model`."""
         if recover and force:
             raise InputError("--recover keeps a run and --force deletes it. Give only one of them.")
-        if recover:
-            self._recall()
         config = self.run.folder / "config.json"
-        if not (recover and config.exists()):
+        if not (recover and self._recall() and config.exists()):
             self._prepare(recover, force)
         train_run(Params(self.run.read_json(config.name)), self.run.folder, recover=True, **flags)
 
-    def _recall(self) -> None:
+    def _recall(self) -> bool:
+        """False if the config must be written again."""
         saved, asked = self.run.read_json(_PROGRESS), self._progress["order"]
         if not saved:
             raise InputError(f"{self.run.folder} holds no run of `shrink` to recover.")
-        if saved["order"]["overrides"] != asked["overrides"] and not self.run.points():
+        is_same = saved["order"]["overrides"] == asked["overrides"]
+        if not (self.run.points() or (self.run.folder / "model.tar.gz").exists()):
             saved["order"]["overrides"] = asked["overrides"]  # No answer depends on them.
-            (self.run.folder / "config.json").unlink(missing_ok=True)
         for key in [key for key in asked if saved["order"].get(key) != asked[key]]:
             raise InputError(
                 f"This run began with {saved['order'].get(key)!r} as its {key}, which cannot "
                 "change in recovery. Give the same command again, with --recover."
             )
         self._progress, self._began = saved, self._began - saved["seconds"]
+        return is_same
 
     def _prepare(self, recover: bool, force: bool) -> None:
         """Whatever can be refused is refused before the folder is emptied and the teacher asked."""
@@ -142,6 +142,7 @@ class Shrinking:
             self._ask(teacher, sources)
             config = self._write_course(original, teacher, sources)
             _write(self.run.folder / "config.json", json.dumps(config).encode())
+            self._save()
 
     def _require_same_data(self, pairs: List[Pair]) -> None:
         digest = hashlib.sha256()
@@ -322,7 +323,8 @@ class Shrinking:
         """Without sampling, under which a model would not even agree with itself."""
         archive = open_model(name, self.order.devices[0], overrides or {})
         settings = archive.model.search_settings
-        settings.options = settings.under({"beam_size": self.order.beam_size}).unsampled()
+        settings.options = settings.under({"beam_size": self.order.beam_size, "n_best": 1})
+        settings.options = settings.options.unsampled()
         return archive
 
     @staticmethod

@@ -4,7 +4,7 @@ import copy
 from typing import Dict, List, Mapping, NamedTuple, Tuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from allennlp_t5heads.attention.base import HeadAttention
 from allennlp_t5heads.checkpoints import Checkpoint
@@ -13,7 +13,6 @@ from allennlp_t5heads.checkpoints.inspection import count_parameters
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.layers.lazy import LazyWeights, entries_of
-from allennlp_t5heads.layers.linear import Linear
 from allennlp_t5heads.layers.precision import FLOAT32_BYTES
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
@@ -99,8 +98,8 @@ def attends_alike(
     def weights_of(blank: HeadAttention, tensors: Tensors) -> Tensor:
         attention = copy.deepcopy(blank).eval()
         for layer in attention.modules():
-            if isinstance(layer, Linear):
-                layer.to_empty(device="cpu")
+            for name, blank_weight in list(layer.named_parameters(recurse=False)):
+                setattr(layer, name, nn.Parameter(torch.empty_like(blank_weight, device="cpu")))
         attention.load_state_dict(tensors)
         return attention(states, output_attentions=True).attention_probs
 

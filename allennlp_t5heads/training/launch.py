@@ -17,7 +17,6 @@ from allennlp.training.util import make_vocab_from_params
 
 from allennlp_t5heads.checkpoints.opening import read_task
 from allennlp_t5heads.checkpoints.stored_config import as_block
-from allennlp_t5heads.compat.devices import require_device
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, new_file
@@ -51,7 +50,6 @@ def train_run(
     if recover and not (run.folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json, so there is nothing to recover.")
     check_sharding(config.params)
-    _check_devices(config.params)
     with run.locked():
         _inherit_max_steps(config.params, run.read_json("config.json") if recover else None)
         if not recover:
@@ -76,13 +74,6 @@ def train_run(
             if recover and run.points() == old_points and not isinstance(error, SigTermReceived):
                 _write_json(run.folder / "config.json", old_config)
             raise
-
-
-def _check_devices(config: Mapping[str, Any]) -> None:
-    """Before any data is read, and before several processes meet on their devices."""
-    named = as_block(config.get("distributed")).get("cuda_devices")
-    named = named or as_block(config.get("trainer")).get("cuda_device")
-    require_device(*(n for n in (named if isinstance(named, list) else [named]) if type(n) is int))
 
 
 def _inherit_max_steps(config: Dict[str, Any], earlier: Optional[Dict[str, Any]]) -> None:

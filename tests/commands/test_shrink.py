@@ -258,12 +258,14 @@ def test_a_wrong_override_is_mended_without_asking_again(
     assert "grad_nrom" in run_allennlp(*arguments, "-o", '{"trainer.grad_nrom": 2}').stderr
     monkeypatch.setattr(teaching, "lessons_for", None)
     succeeds(*arguments, "--recover")
-    assert "began with" in run_allennlp(*arguments, "-o", "{}", "--recover").stderr
+    succeeds(*arguments, "--recover")
+    late = run_allennlp(*arguments, "-o", '{"trainer.grad_norm": 2}', "--recover")
+    assert "began with" in late.stderr
 
 
 def test_a_sampling_model_with_ruled_rows_agrees_with_itself(tiny_archive, tmp_path, ticks):
     old = read_checkpoint(tiny_archive)
-    block = {"beam_size": 1, "temperature": 2.0, "max_steps": 8}
+    block = {"beam_size": 1, "temperature": 2.0, "n_best": 2, "max_steps": 8}
     old = old.replace(config={**old.config, "model": {**old.config["model"], "beam_search": block}})
     write_archive(old, tmp_path / "old.tar.gz")
     rows = [json.dumps({"source": text, "target_prefix": "Wasser"}) for text in SOURCES]

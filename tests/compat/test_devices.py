@@ -40,13 +40,10 @@ def test_training_goes_on_without_it_and_names_the_install(
     assert ("cu116" if torch.__version__ < "2" else "cu126") in log
 
 
-@pytest.mark.parametrize("keys", [{"trainer.cuda_device": 0}, {"distributed.cuda_devices": [0, 0]}])
-def test_a_run_refuses_a_named_card_before_it_begins(
-    cards, keys, tiny_checkpoint, pairs_file, tmp_path
-):
-    config = "distributed" if "distributed.cuda_devices" in keys else "flan_t5_small"
-    result = train(tmp_path / "run", tiny_checkpoint, pairs_file, keys, config=config)
-    assert "cannot use GPU 0" in result.stderr and not (tmp_path / "run").exists()
+def test_a_run_refuses_a_named_card_before_it_reads(cards, tiny_checkpoint, pairs_file, tmp_path):
+    result = train(tmp_path / "run", tiny_checkpoint, pairs_file, {"trainer.cuda_device": 0})
+    assert "cannot use GPU 0" in result.stderr
+    assert "pairs read" not in result.stdout + result.stderr
 
 
 def test_the_notebook_predicts_where_it_trained(cards, tiny_checkpoint, tmp_path):

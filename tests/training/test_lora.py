@@ -161,14 +161,13 @@ def test_a_bfloat16_base_gives_the_gradients_of_its_rounded_weights(
             weight.data.normal_(std=0.1)
         batch = padded_batch(model.t5.geometry, (9, 4), (3, 7))
         saved.clear()
-        # Only the innermost hooks run, and without the instructions those are the model's own.
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-            loss = model.losses(Tokens(*batch[:2]), Tokens(*batch[2:])).total
+        loss = model.losses(Tokens(*batch[:2]), Tokens(*batch[2:])).total
         loss.backward()
         gradients.append(torch.cat([weight.grad.flatten() for weight in adapters]))
     frozen = {weight.shape for weight in model.parameters() if weight.dtype == torch.bfloat16}
     assert {model.t5.lm_head.weight.shape, (24, 32), (32, 24)} <= frozen
-    assert {each.dtype for each in saved if each.shape in frozen} == {torch.bfloat16}
+    kept = {each.data_ptr() for each in saved if each.shape in frozen}
+    assert kept and kept <= {weight.data_ptr() for weight in model.parameters()}  # and no copy
     assert gradients[1].dtype == loss.dtype == torch.float32
     assert relative_error(gradients[1], gradients[0]) < (0.1 if has_instructions else 0.01)
 
