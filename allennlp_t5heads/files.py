@@ -161,7 +161,7 @@ def _check_folder(path: Path, force: bool) -> bool:
         raise InputError(f"{path} is a file. Give the name of a folder to write.")
     present = set(os.listdir(path) if path.exists() else ())
     others = present - _MODEL_FILES - ({"README.md"} if "t5heads.json" in present else set())
-    others -= set(filter(_SHARD_FILE.fullmatch, others))
+    others -= {name for name in others if _SHARD_FILE.fullmatch(name)}
     if others:
         raise InputError(
             f"{path} already exists, and holds {min(others)}, which replacing it would delete. "

@@ -175,7 +175,7 @@ class _Saved(NamedTuple):
 
     def __reduce__(self) -> Any:
         storage, shape = _Storage(self.key, self.entry.dtype), tuple(self.entry.shape)
-        arguments = storage, 0, shape, _layout(shape).stride(), False, OrderedDict()
+        arguments: Any = storage, 0, shape, _layout(shape).stride(), False, OrderedDict()
         return torch._utils._rebuild_tensor_v2, arguments
 
 

@@ -75,7 +75,8 @@ def _is_possible(beam: Hypothesis) -> bool:
 
 def own_search(job: Job, runner: Runner) -> Search:
     """A subclass of `BeamSearch` has a loop of its own, so it runs its rows itself."""
-    options, search = job.options, copy.copy(job.options.own_search)
+    options = job.options
+    search: Any = copy.copy(options.own_search)
     vars(search).update({name: getattr(options, name) for name in ALLENNLPS})
     vars(search).update(per_node_beam_size=options.per_node_beam_size or options.beam_size)
     paths: List[Any] = [()]

@@ -125,9 +125,13 @@ def renumbered(lessons: Sequence[Lesson], old: Checkpoint, new: Checkpoint) -> L
     tokens, ids = old.tokenizer.spec.tokens, new.tokenizer.spec.ids
     if len(tokens) == len(new.tokenizer.spec.tokens):
         return list(lessons)
+
+    def anew(old_ids: List[int]) -> List[int]:
+        return [ids[tokens[index]] for index in old_ids]
+
     return [
-        Lesson(*([ids[tokens[index]] for index in own] for own in lesson[:2]), *lesson[2:])  # type: ignore[arg-type]
-        for lesson in lessons
+        each._replace(source_ids=anew(each.source_ids), target_ids=anew(each.target_ids))
+        for each in lessons
     ]
 
 

@@ -104,7 +104,7 @@ def _ask_all(answer: Callable[..., Tensor], counts: Counts, *inputs: Tensor) -> 
 class _SplitTable:
     """Stands in for the `forward` of a layer whose weight [vocabulary, D] is split by rows."""
 
-    def __init__(self, layer: nn.Module, lockstep: Lockstep, no_tokens: Tensor) -> None:
+    def __init__(self, layer: Any, lockstep: Lockstep, no_tokens: Tensor) -> None:
         self.lockstep, self._weight = lockstep, layer.weight
         self._rows = rows_of(dist.get_rank(), len(self._weight))
         self._no_tokens = no_tokens.to(lockstep.device)
@@ -148,7 +148,7 @@ class SplitEmbeddings(_SplitTable):
 
 
 class SplitOutput(_SplitTable):
-    def __init__(self, layer: nn.Module, lockstep: Lockstep, precision: str, held: str) -> None:
+    def __init__(self, layer: Any, lockstep: Lockstep, precision: str, held: str) -> None:
         super().__init__(layer, lockstep, torch.empty(0, layer.weight.size(1)))
         self._multiplying = partial(multiplying_in, precision, lockstep.device, held)
 

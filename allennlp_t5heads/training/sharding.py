@@ -49,7 +49,8 @@ class ShardingAccelerator(DdpAccelerator):
                 whole[_own_rows(weight)] = shares.pop(id(weight))(device=device)
                 torch.utils.swap_tensors(weight, nn.Parameter(whole, weight.requires_grad))
 
-        tables = list(dict.fromkeys([t5.lm_head, t5.token_embeddings, t5.encoder.token_embeddings]))
+        ends: Any = [t5.lm_head, t5.token_embeddings, t5.encoder.token_embeddings]
+        tables = list(dict.fromkeys(ends))
         for layer in tables:
             if has_hooks(layer) or len(list(layer.parameters())) > 1:
                 raise InputError(f"{NAME} cannot split token tables that have hooks or a bias.")
@@ -59,7 +60,7 @@ class ShardingAccelerator(DdpAccelerator):
             for layer in tables:
                 layer.weight = split if layer.weight is table else layer.weight
         # The output layer has the first turn, so that all processes end a step before the next.
-        t5.lm_head.forward = SplitOutput(t5.lm_head, lockstep, model.precision, t5.held_precision)
+        tables[0].forward = SplitOutput(t5.lm_head, lockstep, model.precision, t5.held_precision)
         for layer in tables[1:]:
             layer.forward = SplitEmbeddings(layer, lockstep)
         for block in (*t5.encoder.blocks, *t5.decoder.blocks):
@@ -120,7 +121,7 @@ class ShardedModel(DdpWrappedModel):
     """Its checkpoints are ordinary files, so to AllenNLP's trainer it is not sharded."""
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        return super().clip_grad_norm_(max_norm).full_tensor()
+        return super().clip_grad_norm_(max_norm).full_tensor()  # type: ignore[attr-defined]
 
     @torch.no_grad()
     def load_state_dict(self, stored: Mapping[str, LazyTensor], strict: bool = True) -> None:
@@ -131,7 +132,7 @@ class ShardedModel(DdpWrappedModel):
             share.copy_(stored[name].read(rows=None if share is tensor else _own_rows(tensor)))
 
 
-def mark_as_shares(optimizer: torch.optim.Optimizer) -> None:
+def mark_as_shares(optimizer: Any) -> None:
     """A checkpoint holds the moments' shares as plain tensors."""
     for weight, state in optimizer.state.items():
         for key, value in state.items():
