@@ -114,14 +114,14 @@ def _random_shares(t5: EncoderDecoder) -> Dict[str, Tensor]:
 
 def _whole_penalty(regularizer: Any, model: nn.Module) -> Any:
     penalty = regularizer(model)
-    return penalty.full_tensor() if torch.is_tensor(penalty) else penalty
+    return penalty if local_part(penalty) is penalty else penalty.full_tensor()
 
 
 class ShardedModel(DdpWrappedModel):
     """Its checkpoints are ordinary files, so to AllenNLP's trainer it is not sharded."""
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        return super().clip_grad_norm_(max_norm).full_tensor()  # type: ignore[attr-defined]
+        return super().clip_grad_norm_(max_norm).full_tensor()
 
     @torch.no_grad()
     def load_state_dict(self, stored: Mapping[str, LazyTensor], strict: bool = True) -> None:
