@@ -87,10 +87,11 @@ class Task:
 
     def part(self, name: Optional[str]) -> "Task":
         """The whole task of one part. None stands for data that is in no part."""
-        if name is not None and self.parts and name not in list(self.parts):
+        if name is None or not self.parts:
+            return dataclasses.replace(self, parts={})
+        if name not in list(self.parts):
             raise InputError(f"There is no part {name!r}. The parts are {', '.join(self.parts)}.")
-        own = self.parts.get(name, {}) if name is not None and self.parts else {}
-        return dataclasses.replace(self, **own, parts={})
+        return dataclasses.replace(self, **self.parts[name], parts={})
 
     @property
     def template(self) -> Optional["Template"]:

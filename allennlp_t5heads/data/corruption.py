@@ -3,7 +3,7 @@
 import random
 from array import array
 from itertools import count
-from typing import Callable, Iterable, Iterator, List, Optional, Sequence, Tuple
+from typing import Callable, Iterable, Iterator, List, Sequence, Tuple
 
 from allennlp_t5heads.data.encoding import Encoded
 from allennlp_t5heads.data.pairs import Pair, in_chunks
@@ -19,8 +19,8 @@ class SpanCorruption:
         keys: object,
         tokenizer: TextTokenizer,
         prefix: str,
-        source_limit: Optional[int],
-        target_limit: Optional[int],
+        source_limit: int,
+        target_limit: int,
     ) -> None:
         # As in pretraining, where ByT5's spans were 20 bytes long.
         usual = {"density": 0.15, "mean_length": 20 if tokenizer.spec.model is None else 3}
@@ -43,8 +43,8 @@ class SpanCorruption:
         self._target_start = tokenizer.start_ids
 
         def fits(length: int) -> bool:
-            sides = zip(self.lengths(length), (source_limit, target_limit))
-            is_short = all(limit is None or size <= limit for size, limit in sides)
+            source, target = self.lengths(length)
+            is_short = source <= source_limit and target <= target_limit
             return is_short and self._counts(length)[1] <= len(self._sentinels)
 
         self.window = next(length for length in count(2) if not fits(length)) - 1
