@@ -1,5 +1,6 @@
 """How a user's files are laid out, and the entries that they hold, whatever their format."""
 
+import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,6 @@ from allennlp_t5heads.data.records import (
     Cells,
     ClassNumber,
     FieldName,
-    as_plain_json,
     missing_field,
     number_at,
     read_records,
@@ -47,8 +47,9 @@ class Entry(NamedTuple):
 
     @property
     def others(self) -> Dict[str, Any]:
-        """The fields beside the source's, as `json.dumps` can write them."""
-        return as_plain_json({k: v for k, v in self.record.items() if k not in self.used})
+        """The fields beside the source's, as plain JSON values: dates and the like become text."""
+        others = {key: value for key, value in self.record.items() if key not in self.used}
+        return json.loads(json.dumps(others, default=str), parse_constant=lambda name: None)
 
     @property
     def place(self) -> str:

@@ -181,11 +181,6 @@ def all_texts(value: Any, place: str) -> Iterator[str]:
         yield _as_text(value, "a field", place)
 
 
-def as_plain_json(record: dict) -> dict:
-    """A copy that `json.dumps` can write: dates and the like become text."""
-    return json.loads(json.dumps(record, default=str), parse_constant=lambda name: None)
-
-
 def missing_field(record: Any, key: str, field: FieldName, place: str) -> InputError:
     """The error for a record that lacks the `field` which the reader's `key` names."""
     if not isinstance(record, dict):

@@ -91,7 +91,10 @@ def write_records(output: Optional[PathLike], answered: Answered, kind: str = ""
     names.append(_new_name(names))
     records = [{**record, names[-1]: text} for record, text in answered]
     if kind == ".parquet":
-        _write_parquet(output, names, records)
+        import pyarrow.parquet
+
+        columns = {name: _column([record.get(name) for record in records]) for name in names}
+        pyarrow.parquet.write_table(pyarrow.table(columns), str(output))
     elif kind in JSON_EXTENSIONS:
         lines = list(map(as_json, records))
         with _text_file(output) as file:
@@ -160,13 +163,6 @@ def _copy_parquet(path: str, output: Optional[PathLike], texts: Iterator[Any]) -
             for batch in file.iter_batches(batch_size=8192):
                 columns, added = [*batch.columns, added[: len(batch)]], added[len(batch) :]
                 writer.write_table(pyarrow.table(columns, schema=schema))
-
-
-def _write_parquet(output: Optional[PathLike], names: List[str], records: List[dict]) -> None:
-    import pyarrow.parquet
-
-    columns = {name: _column([record.get(name) for record in records]) for name in names}
-    pyarrow.parquet.write_table(pyarrow.table(columns), str(output))
 
 
 def _column(values: List[Any]) -> Any:
