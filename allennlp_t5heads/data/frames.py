@@ -31,11 +31,8 @@ def frame_rows(frame: Any) -> List[Cells]:
     for name in names:
         if names.count(name) > 1:
             raise InputError(f"Several columns are named {name!r}. Rename all but one.")
-    rows = zip(frame.itertuples(index=False, name=None), frame.isna().to_numpy())
-    return [
-        Cells((name, None if is_missing else _plain(value)) for name, value, is_missing in cells)
-        for cells in (zip(names, *row) for row in rows)
-    ]
+    rows = frame.astype(object).where(frame.notna(), None).to_numpy()
+    return [Cells(zip(names, map(_plain, row))) for row in rows]
 
 
 def plain_fields(names: Sequence[str]) -> Dict[str, str]:
