@@ -105,15 +105,12 @@ class Scorer:
             for part, measured in found.items():
                 for name, statistics in measured.items():
                     pooled.setdefault(name, Score({})).parts[part] = statistics
-        return {
-            **pooled,
-            **{
-                f"{part}_{name}": Score({part: score.parts[part]})
-                for part in filter(None, parts)
-                for name, score in pooled.items()
-                if part in score.parts
-            },
-        }
+        scores = dict(pooled)
+        for part in filter(None, parts):
+            for name, score in pooled.items():
+                if part in score.parts:
+                    scores[f"{part}_{name}"] = Score({part: score.parts[part]})
+        return scores
 
 
 def by_part(examples: Sequence[Example]) -> Dict[Optional[str], List[Example]]:
