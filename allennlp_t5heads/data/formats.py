@@ -53,7 +53,7 @@ class Entry(NamedTuple):
 
     @property
     def place(self) -> str:
-        return _place(self.path, self.line)
+        return place_of(self.path, self.line)
 
 
 Route = Callable[[Dict[str, Any], str, int], Entry]  # from a record that names its "part"
@@ -123,7 +123,7 @@ class FileFormat:
         needs_targets: bool = False,
     ) -> Entry:
         """The entry of a JSON object."""
-        place, names = _place(path, line), self._sources(fields) or ["source"]
+        place, names = place_of(path, line), self._sources(fields) or ["source"]
         found = [texts_at(record, name, place) for name in names]
         is_whole = not needs_targets and not any(texts is not None for texts in found)
         if is_whole and self._source_serves(record, names):
@@ -328,5 +328,5 @@ def _same_number(first: str, second: str) -> bool:
     return False
 
 
-def _place(path: str, line: int) -> str:
+def place_of(path: str, line: int) -> str:
     return f"{path}, line {line}" if path else "An input"

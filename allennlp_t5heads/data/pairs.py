@@ -75,19 +75,16 @@ def with_options(pair: Pair, entry: Entry, is_scored: bool, target_fields: Seque
                 " so no answer can be right. Correct it, rename the key, or read it in the "
                 "`source_template`."
             )
+    try:
+        grammar = grammar_of({key: carried[key] for key in own})
+    except InputError as error:
+        raise InputError(f"{entry.place}: {error.message}") from None
     return pair._replace(
         choices=choices,
-        grammar=_grammar({key: carried[key] for key in GRAMMARS if key in own}, entry.place),
+        grammar=grammar or None,
         target_prefix=" ".join(texts_at(own, "target_prefix", entry.place) or []) or None,
         carried={key: value for key, value in carried.items() if key not in own},
     )
-
-
-def _grammar(given: Dict[str, Any], place: str) -> Optional[Dict[str, str]]:
-    try:
-        return grammar_of(given) or None
-    except InputError as error:
-        raise InputError(f"{place}: {error.message}") from None
 
 
 def grouped(pairs: Iterable[Pair], joined: Lines) -> Iterator[Pair]:

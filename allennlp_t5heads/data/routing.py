@@ -2,7 +2,7 @@
 
 from typing import Any, Callable, Dict, Iterable, List, Mapping, Optional, Sequence, TypeVar
 
-from allennlp_t5heads.data.formats import Entry
+from allennlp_t5heads.data.formats import Entry, place_of
 from allennlp_t5heads.data.pairs import Pair
 from allennlp_t5heads.data.part import Part
 from allennlp_t5heads.errors import InputError
@@ -42,7 +42,7 @@ class Parts:
         """A record, read as the part that it names, or else as the part `name`."""
         own = record.get("part") if self.task.parts and isinstance(record, dict) else None
         name = (name or self.default) if own in (None, "") else str(own)
-        place = Entry([], [], {}, path, line).place
+        place = place_of(path, line)
         try:
             part = self[name]
         except InputError as error:
