@@ -1,5 +1,6 @@
 """Text files as streams of lines: plain or gzipped, with a limit on the size of a record."""
 
+import codecs
 import gzip
 import io
 import os
@@ -56,8 +57,9 @@ def stored_lines(path: PathLike, encoding: str, newline: str = "\n") -> Iterator
 def pieces(path: PathLike, encoding: str, size: int = 8192, newline: str = "\n") -> Iterator[str]:
     """A file's lines, or standard input's for "-". One of over `size` characters is in pieces."""
     opener: Any = gzip.open if os.fspath(path).lower().endswith(".gz") else open
-    encoding, line = "UTF-8" if encoding == DEFAULT_ENCODING else encoding, 1
+    line = 1
     try:
+        encoding = "UTF-8" if is_utf8(encoding) else encoding
         with nullcontext(sys.stdin.buffer) if path == "-" else opener(path, "rb") as file:
             stream = io.TextIOWrapper(file, encoding, newline=newline)
             try:
@@ -80,6 +82,10 @@ def pieces(path: PathLike, encoding: str, size: int = 8192, newline: str = "\n")
         raise InputError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def is_utf8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
 
 
 def chunks(items: Iterable[T], count: int, size: Callable[[T], int]) -> Iterator[List[T]]:

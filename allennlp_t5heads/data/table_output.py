@@ -15,7 +15,7 @@ from typing import IO, Any, Dict, Iterable, Iterator, List, Optional, Sequence, 
 
 from allennlp_t5heads.data import workbooks
 from allennlp_t5heads.data.formats import FileFormat
-from allennlp_t5heads.data.lines import DEFAULT_ENCODING, bare, extension, stored_lines
+from allennlp_t5heads.data.lines import bare, extension, is_utf8, stored_lines
 from allennlp_t5heads.data.records import (
     RECORD_EXTENSIONS,
     as_json,
@@ -125,7 +125,7 @@ def _copy_delimited(
     with _text_file(output) as file:
         # The copy is UTF-8, since another encoding may lack a prediction's characters. Excel
         # takes a file for UTF-8 only by this mark.
-        file.write("\ufeff" * (encoding not in (DEFAULT_ENCODING, "utf-8")) + table.hint)
+        file.write("\ufeff" * (not is_utf8(encoding)) + table.hint)
         for row in table.rows:
             if header is not None and row.line < header.line:
                 file.write(row.stored)

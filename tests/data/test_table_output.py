@@ -83,6 +83,13 @@ def test_another_encoding_becomes_utf8_with_its_mark(tmp_path):
     assert gzip.decompress(output.read_bytes()).decode() == "\ufeffsource,prediction\ncafé,緑\n"
 
 
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["UTF-8", "utf8", "utf_8_sig"])
+def test_utf8_by_any_name_keeps_just_the_mark_that_it_had(tmp_path, encoding, mark):
+    output = answered(saved(tmp_path, "a.csv", mark + "source\na\n"), "out.csv", encoding=encoding)
+    assert output.read_bytes().decode() == mark + "source,prediction\na,A\n"
+
+
 @pytest.mark.parametrize("name, delimiter", [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
 def test_the_csv_module_reads_back_any_cell_and_prediction(tmp_path, name, delimiter):
     draw = random.Random(0)
