@@ -12,7 +12,7 @@ from allennlp_t5heads.data.documents import Document, split, unwrapped
 from allennlp_t5heads.data.encoding import TOKEN_LIMIT, Encoded, SideEncoder
 from allennlp_t5heads.data.fields import TextInstance, TokenIdsField, UnsizedMetadataField
 from allennlp_t5heads.data.formats import Entry, FileFormat
-from allennlp_t5heads.data.lines import excerpt
+from allennlp_t5heads.data.lines import DEFAULT_ENCODING, excerpt
 from allennlp_t5heads.data.pairs import Pair, Prompt, source_segments, with_options
 from allennlp_t5heads.data.paths import as_list
 from allennlp_t5heads.errors import InputError
@@ -53,7 +53,7 @@ class Part:
             target_fields=as_list(layout["target_field"]),
             source_suffix=layout["source_suffix"],
             target_suffixes=as_list(layout["target_suffix"]),
-            encoding=layout["encoding"],
+            encoding=layout["encoding"] or DEFAULT_ENCODING,
             quoting=layout["quoting"],
             sheet=layout["sheet"],
             no_answer=task.no_answer,

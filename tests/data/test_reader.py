@@ -199,6 +199,11 @@ def test_prediction_keeps_every_row_and_leaves_the_training_reader_alone(make_re
     assert len(list(reader.read(path))) == 1
 
 
+def test_an_encoding_of_null_is_the_default(make_reader, write):
+    (pair,) = make_reader(encoding=None).pairs(write("grün\tb\n"))
+    assert pair.source == "grün"
+
+
 def test_json_lines_for_prediction(make_reader):
     reader = make_reader(source_field="t.en", source_prefix="say: ")
     expected = reader.tokenizer.encode(["say: a 7"])[0]
