@@ -83,9 +83,7 @@ class Weights:
         _require(tensor.device.type == "cpu" and tensor.shape == shape and tensor.numel())
         return _as_array(tensor.detach().contiguous())
 
-    def _address(self, array: Optional[numpy.ndarray]) -> Optional[int]:
-        if array is None:
-            return None
+    def _address(self, array: numpy.ndarray) -> int:
         self._arrays.append(array)
         return array.ctypes.data
 
@@ -196,15 +194,15 @@ class Weights:
 
     def _output(self, module: EncoderDecoder, vocabulary: int) -> Any:
         layer, shape = module.lm_head, (module.geometry.vocab_size, self.width)
-        whole = self._in_precision(layer) if self.precision == "bfloat16" else self._merged(layer)
+        whole = self._in_precision(layer, "float32" if self.precision == "int8" else self.precision)
         exact, spare, screen = self._described(whole, *shape), 0, None
         _require(not exact.bias)
         if exact.format == c.FLOAT32:
-            bits, spare = 16, 0
+            bits = 16
             if self.precision == "int8":
                 bits, spare = self.library.byte_bits or 8, _SPARE_INT8_TOKENS
             screen = self._copy(
-                layer, f"{bits} bits", lambda: _rounded(self._merged(layer), bits, self.library)
+                layer, f"{bits} bits", lambda: _rounded(whole.weight, None, bits, self.library)
             )
         return c.OutputLayer(
             exact if screen is None else self._described(screen, *shape),
@@ -216,25 +214,19 @@ class Weights:
         )
 
     def _matrix(self, layer: Any, outputs: int, inputs: int, reads_words: bool = False) -> Any:
-        self.widest, layer = max(self.widest, inputs, outputs), self._in_precision(layer)
+        self.widest = max(self.widest, inputs, outputs)
+        layer = self._in_precision(layer, self.precision)
         self._rounded.add(getattr(layer, "bits", None))
         return self._described(layer, outputs, inputs, reads_words)
 
-    def _in_precision(self, layer: Any) -> Any:
-        held = getattr(getattr(layer, "weight", None), "dtype", None)
-        if self.precision == "float32" or held != torch.float32:
-            return self._merged(layer)
-        return self._copy(
-            layer, self.precision, lambda: _narrowed(layer, self.precision, self.library)
-        )
-
-    def _merged(self, layer: Any) -> Any:
+    def _in_precision(self, layer: Any, precision: str) -> Any:
+        """The layer as one matrix, with its adapters merged. Only float32 is ever narrowed."""
         base, adapters = _base_and_adapters(layer)
-        if not adapters:
+        if isinstance(base, IntegerLinear) or base.weight.dtype != torch.float32:
+            precision = "float32"
+        if precision == "float32" and not adapters:
             return base
-        return self._copy(
-            layer, "merged", lambda: _with_weight(base, _adapted_weight(layer, adapters))
-        )
+        return self._copy(layer, precision, lambda: _converted(layer, precision, self.library))
 
     def _copy(self, layer: Any, purpose: str, make: Callable[[], Any]) -> Any:
         key, adapters = (id(layer), purpose), _base_and_adapters(layer)[1]
@@ -270,31 +262,24 @@ class Weights:
         )
 
 
-def _narrowed(layer: Any, precision: str, library: c.Library) -> nn.Module:
-    """A layer like this one, with its weight in `precision`."""
+def _converted(layer: Any, precision: str, library: c.Library) -> nn.Module:
+    """A layer like this one and its adapters together, with its weight in `precision`."""
     base, adapters = _base_and_adapters(layer)
-    merged = _with_weight(base, _adapted_weight(layer, adapters)) if adapters else base
+    weight = base.weight
+    if adapters:
+        weight = sum(map(layer.get_delta_weight, adapters), weight).to(weight.dtype)
     if precision == "int8":
-        return _rounded(merged, 8, library)
-    return _with_weight(merged, merged.weight.bfloat16())
-
-
-def _rounded(layer: Any, bits: int, library: c.Library) -> IntegerLinear:
-    rounded = IntegerLinear.rounding(layer.weight, bits, library.panels[library.format_for(bits)])
-    rounded.bias = layer.bias
-    return rounded
-
-
-def _adapted_weight(layer: Any, adapters: List[str]) -> Tensor:
-    base = layer.base_layer.weight
-    return sum(map(layer.get_delta_weight, adapters), base).to(base.dtype)
-
-
-def _with_weight(layer: Any, weight: Tensor) -> Linear:
-    other = Linear(1, 1, bias=False, initialize=False).train(layer.training)
-    other.weight, other.bias = nn.Parameter(weight, requires_grad=False), layer.bias
-    other.out_features, other.in_features = weight.shape
+        return _rounded(weight, base.bias, 8, library)
+    weight = weight.bfloat16() if precision == "bfloat16" else weight
+    other = Linear(weight.size(1), weight.size(0), bias=False, initialize=False)
+    other.weight, other.bias = nn.Parameter(weight, requires_grad=False), base.bias
     return other
+
+
+def _rounded(weight: Tensor, bias: Any, bits: int, library: c.Library) -> IntegerLinear:
+    rounded = IntegerLinear.rounding(weight, bits, library.panels[library.format_for(bits)])
+    rounded.bias = bias
+    return rounded
 
 
 def _as_array(tensor: Tensor) -> numpy.ndarray:
