@@ -3,7 +3,7 @@
 from array import array
 from ctypes import byref
 from itertools import accumulate, chain
-from typing import Any, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Generator, Iterator, List, Optional, Sequence, Tuple
 
 import numpy
 import torch
@@ -63,13 +63,13 @@ class Engine:
         batch: List[Sequence[int]] = []
         for source in sources:
             if batch and sum(map(len, batch)) + len(source) > _CALL_ROWS:
-                yield from self._encode(batch, caches)
+                caches += yield from self._encode(batch)
                 batch = []
             batch.append(source)
-        yield from self._encode(batch, caches)
+        caches += yield from self._encode(batch)
         yield caches
 
-    def _encode(self, sources: Sequence[Sequence[int]], caches: List[Any]) -> Iterator[None]:
+    def _encode(self, sources: Sequence[Sequence[int]]) -> Generator[None, None, List[SourceCache]]:
         weights, lengths = self._weights, list(map(len, sources))
         if not all(lengths):
             raise ValueError("A source has no tokens.")
@@ -88,7 +88,7 @@ class Engine:
                 call(*map(byref, arguments), self._work_on(hidden[top : top + _CALL_ROWS], groups))
                 if len(hidden) > _STRETCH_ROWS:
                     yield None
-        caches += cross
+        return cross
 
     def _cache(self, length: int, entries: int, dtype: Any) -> SourceCache:
         size = padded(length, self._library.keys) * entries
@@ -103,11 +103,8 @@ class Engine:
 
     def _work_on(self, hidden: numpy.ndarray, groups: "array[int]") -> Any:
         work = self._work
-        work.hidden, work.rows, work.threads = (
-            hidden.ctypes.data,
-            len(hidden),
-            torch.get_num_threads(),
-        )
+        work.hidden, work.rows = hidden.ctypes.data, len(hidden)
+        work.threads = torch.get_num_threads()
         work.groups, work.group_count = groups.buffer_info()[0], len(groups) // 6
         return byref(work)
 
@@ -159,10 +156,8 @@ class Engine:
                 raise IndexError(f"A token id is outside the model's {self._vocabulary} outputs.")
             asks.extend((len(tokens), best, len(row.given), self._mask_address(row.allowed)))
             tokens.extend(row.given or [-1] * (best + weights.output.spare))
-        log_probs, normalisers = (
-            array("f", bytes(4 * len(tokens))),
-            array("f", bytes(4 * len(rows))),
-        )
+        log_probs = array("f", bytes(4 * len(tokens)))
+        normalisers = array("f", bytes(4 * len(rows)))
         results = self._offers
         results.asks, results.tokens, results.log_probs, results.normalisers = (
             each.buffer_info()[0] for each in (asks, tokens, log_probs, normalisers)
