@@ -1,11 +1,9 @@
 """The one way from a record to an answer, whatever command or method asks."""
 
 import json
-import logging
 import math
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from itertools import islice
 from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
@@ -15,11 +13,9 @@ from allennlp_t5heads.data.documents import Document
 from allennlp_t5heads.data.pairs import Prompt
 from allennlp_t5heads.data.records import ClassNumber, unused_name
 from allennlp_t5heads.decoding.jobs import Job, Output, Request
-from allennlp_t5heads.decoding.notices import problems_of
+from allennlp_t5heads.decoding.notices import problems_of, warn_once
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.scheduler import Scheduler
-
-logger = logging.getLogger(__name__)
 
 Found = List[List[Output]]  # for each request, its outputs
 
@@ -166,11 +162,6 @@ def output_line(fields: Mapping[str, Any], about: Mapping[str, Any]) -> Dict[str
         if fields.get(key) is not None:
             name = unused_name(key, line)
             if name != key:
-                _say_renamed(key, name)
+                warn_once(f'The input has a "{key}" of its own, so the answer\'s is "{name}".')
             line[name] = fields[key]
     return line
-
-
-@lru_cache(maxsize=None)
-def _say_renamed(key: str, name: str) -> None:
-    logger.warning(f'The input has a "{key}" of its own, so the answer\'s is "{name}".')

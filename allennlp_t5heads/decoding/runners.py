@@ -1,19 +1,16 @@
 """Chooses what runs a model: the engine wherever it can, and otherwise the modules."""
 
-import logging
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, Optional
 from weakref import WeakKeyDictionary
 
 from allennlp_t5heads.decoding.module_runner import ModuleRunner
+from allennlp_t5heads.decoding.notices import warn_once
 from allennlp_t5heads.engine.library import Library, chosen_library
 from allennlp_t5heads.engine.native import Engine
 from allennlp_t5heads.engine.rows import Runner
 from allennlp_t5heads.engine.weights import Copies, UnsupportedError, Weights
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
-
-logger = logging.getLogger(__name__)
 
 _copies: "WeakKeyDictionary[EncoderDecoder, Copies]" = WeakKeyDictionary()
 
@@ -26,7 +23,7 @@ def runner_for(module: EncoderDecoder, precision: str, vocabulary: int) -> Runne
             copies = _copies.setdefault(module, Copies())
             return Engine(module, Weights(module, precision, vocabulary, library, copies))
     if precision == "int8" and module.held_precision != "int8":
-        _warn_of_float32()
+        warn_once("Only the engine has int8, and torch is running this model, so in float32.")
     return ModuleRunner(module, precision, vocabulary)
 
 
@@ -37,8 +34,3 @@ def library_for(device: Any) -> Optional[Library]:
 def forget(module: EncoderDecoder) -> None:
     """Free the engine's copies of the module's weights."""
     _copies.pop(module, None)
-
-
-@lru_cache(maxsize=None)
-def _warn_of_float32() -> None:
-    logger.warning("Only the engine has int8, and torch is running this model, so in float32.")

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import logging
-from functools import lru_cache
 from typing import Any, Dict, Mapping, Optional
 
 from allennlp.common import Params
@@ -13,6 +12,7 @@ from allennlp.nn.beam_search import BeamSearch, FinalSequenceScorer
 from torch import Tensor
 
 from allennlp_t5heads.decoding.grammar_source import in_required_order
+from allennlp_t5heads.decoding.notices import warn_once
 from allennlp_t5heads.decoding.options import ALLENNLPS, OPTIONS, SearchOptions, refuse_unknown
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
@@ -151,7 +151,7 @@ def with_parts_of(search: BeamSearch, options: Optional[SearchOptions] = None) -
         keys["constraints"] = tuple(constraints)
     if type(sampler) in _STOCK_SAMPLERS:
         if options.beam_size > 1:
-            _warn_once(
+            warn_once(
                 f"beam_search.sampler draws each output from the model's distribution, so "
                 f"beam_size {options.beam_size} is not used. Set it to 1; n_best gives several."
             )
@@ -187,14 +187,7 @@ def under_generation_config(base: SearchOptions, generation: Mapping[str, Any]) 
             left["num_beams"], options["beam_size"] = options["beam_size"], 1
     unused = sorted(set(left) - set(SAMPLING))
     if unused:
-        _warn_once(
-            f"generation_config.json sets {', '.join(unused)}, which this search leaves out."
-        )
+        warn_once(f"generation_config.json sets {', '.join(unused)}, which this search leaves out.")
     ends = generation.get("eos_token_id")
     ends = [ends] if isinstance(ends, int) else ends or []
     return dataclasses.replace(base.updated(**options), end_ids=tuple(ends))
-
-
-@lru_cache(maxsize=None)
-def _warn_once(message: str) -> None:
-    logger.warning(message)

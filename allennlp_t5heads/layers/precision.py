@@ -25,8 +25,8 @@ def check_precision(precision: str) -> None:
 
 
 @lru_cache(maxsize=None)
-def warn_once_if_slow(precision: str, device: torch.device) -> None:
-    if precision == "bfloat16" and not kernels.has_native_bfloat16(device):
+def _warn_once_if_slow(device: torch.device) -> None:
+    if not kernels.has_native_bfloat16(device):
         logger.warning(
             "This processor has no bfloat16 instructions that torch can use, so bfloat16 will be "
             'about three times slower than float32. Set precision to "float32".'
@@ -69,7 +69,7 @@ def multiplying_in(precision: str, device: torch.device, held: str = "float32") 
 
 
 def _autocast(device: torch.device) -> ContextManager[Any]:
-    warn_once_if_slow("bfloat16", device)
+    _warn_once_if_slow(device)
     try:
         # No cache: a weight first cast without gradients would go on without them.
         return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
