@@ -16,7 +16,7 @@ from torch import Tensor
 
 from allennlp_t5heads.attention.cache import Cache
 from allennlp_t5heads.attention.site import HeadRecord, Site
-from allennlp_t5heads.attention.span import Span
+from allennlp_t5heads.attention.span import Span, sinusoids
 from allennlp_t5heads.compat.kernels import on_cpu
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.dropout import dropout
@@ -24,7 +24,6 @@ from allennlp_t5heads.layers.layout import Layout
 from allennlp_t5heads.layers.linear import Linear
 from allennlp_t5heads.layers.norms import LayerNorm
 from allennlp_t5heads.layers.precision import without_autocast
-from allennlp_t5heads.layers.sinusoids import sinusoids
 
 
 class HeadAttention(AttentionModule, Registrable):

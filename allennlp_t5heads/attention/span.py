@@ -58,3 +58,12 @@ class Span:
             lowest = kept.new_full((), torch.finfo(dtype).min / 2)
             self._last_addend = bias, torch.where(self.allowed, kept, lowest)
         return self._last_addend[1]
+
+
+def sinusoids(length: int, like: Tensor) -> Tensor:
+    """The 2017 paper's vectors [length, D], with the width, type and device of `like`."""
+    width = like.size(-1)
+    rates = 10000.0 ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
+    angles = torch.outer(torch.arange(length, dtype=torch.float64), rates)
+    # Sines go in the even entries.
+    return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :width].to(like)

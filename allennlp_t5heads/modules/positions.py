@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from allennlp_t5heads.attention.base import HeadAttention
+from allennlp_t5heads.attention.span import sinusoids
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.layers.norms import LayerNorm
-from allennlp_t5heads.layers.sinusoids import sinusoids
 
 
 class Positions(nn.Module):

@@ -29,7 +29,6 @@ class Stack(nn.Module):
     ) -> None:
         super().__init__()
         self.side = "target" if is_decoder else "source"
-        self.hidden_size = geometry.hidden_size
         self.dropout = geometry.dropout
         self.token_embeddings = embeddings
         depth = geometry.num_decoder_layers if is_decoder else geometry.num_encoder_layers

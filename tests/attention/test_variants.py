@@ -11,11 +11,10 @@ from torch.testing import assert_close
 from allennlp_t5heads import HeadAttention
 from allennlp_t5heads.attention.dot_product import bucket_table
 from allennlp_t5heads.attention.positional import clipped_offsets
-from allennlp_t5heads.attention.span import Span
+from allennlp_t5heads.attention.span import Span, sinusoids
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.dropout import dropout
 from allennlp_t5heads.layers.layout import Layout
-from allennlp_t5heads.layers.sinusoids import sinusoids
 
 AWKWARD = dict(
     hidden_size=10, num_attention_heads=3, attention_head_size=4, value_head_size=5, max_positions=8

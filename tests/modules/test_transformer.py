@@ -5,7 +5,7 @@ from allennlp.modules.transformer.t5 import T5
 from torch.testing import assert_close
 
 from allennlp_t5heads import TransformerModule
-from allennlp_t5heads.layers.sinusoids import sinusoids
+from allennlp_t5heads.attention.span import sinusoids
 from allennlp_t5heads.testing import AWKWARD_SIZES, random_tokens, run
 
 
