@@ -5,6 +5,7 @@ import difflib
 import math
 import numbers
 import reprlib
+import sys
 from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Sequence, Union
 
 from allennlp.nn.beam_search import BeamSearch, Constraint, FinalSequenceScorer, Sampler
@@ -184,6 +185,8 @@ def _checked(name: str, value: Any) -> Any:
     else:
         number = numbers.Integral if kind.type is int else numbers.Real
         has_type = isinstance(value, number) and not isinstance(value, bool)
+    if kind.type is float and isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise InputError(f"{name} is too large.")
     if not (has_type and kind.accepts(value)):
         raise InputError(f"{name} is {reprlib.repr(value)}, but must be {kind.wanted}.")
     return tuple(value) if kind.type is list else kind.type(value)

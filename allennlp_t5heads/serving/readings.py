@@ -10,7 +10,7 @@ from allennlp_t5heads.data.grammars import GRAMMARS
 from allennlp_t5heads.data.reader import Input
 from allennlp_t5heads.decoding.alternatives import Alternatives
 from allennlp_t5heads.decoding.jobs import Job
-from allennlp_t5heads.decoding.options import OPTIONS, SearchOptions, for_stream
+from allennlp_t5heads.decoding.options import SearchOptions, for_stream
 from allennlp_t5heads.decoding.sampling import Seeds
 from allennlp_t5heads.decoding.scheduler import Scheduler
 from allennlp_t5heads.errors import InputError
@@ -147,11 +147,7 @@ class Planner:
         given = for_stream(given) if form.stream else given
         if not isinstance(given.get("target_prefixes", ""), str):
             raise InputError("target_prefixes must be one text here.")
-        try:
-            options = (self._own if ask.samples else self._own.unsampled()).updated(**given)
-        except OverflowError:
-            numbers = [name for name in given if OPTIONS[name].metadata["kind"].type is float]
-            raise InputError(f"{' or '.join(numbers)} is too large.") from None
+        options = (self._own if ask.samples else self._own.unsampled()).updated(**given)
         if not (form.is_line or options.samples or "beam_size" in given):  # Its `n` knows no beams.
             options = replace(options, beam_size=max(options.beam_size, options.n_best))
         limits.check(options, self._own)

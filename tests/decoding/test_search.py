@@ -160,6 +160,8 @@ def test_a_stream_joins_to_the_whole_text(make_checkpoint, family, options):
         ({"min_steps": 9, "max_steps": 8}, r"min_steps is 9.*max_steps \(8\)"),
         ({"temperature": 0}, "temperature is 0"),
         ({"top_p": 1.5}, "top_p is 1.5"),
+        ({"temperature": 10**400}, "temperature is too large"),
+        ({"length_penalty": -(10**400)}, "length_penalty is too large"),
         ({"beam_size": 2.5}, "beam_size is 2.5"),
         ({"banned": "word"}, "banned is 'word', but must be a list"),
         ({"choices": []}, "one or more texts"),
