@@ -1,7 +1,7 @@
 """What every protocol makes of a request's body, and the checks that they share."""
 
 import reprlib
-from typing import Any, ClassVar, Dict, Iterator, List, NamedTuple, Optional, Sequence, Set
+from typing import Any, ClassVar, Dict, Iterator, List, Optional, Sequence
 
 import pydantic
 
@@ -19,25 +19,20 @@ Json = Dict[str, Any]
 _TYPES = {int: "integer", float: "number", str: "string", list: "array"}
 
 
-class Served(NamedTuple):
+class Served:
     """What answers say about the model."""
 
-    name: str
-    token_texts: Sequence[str]  # of each id, in the middle of a text
-    end: int  # the end token
-    fields: Set[str]  # that its task reads from a record
-
-    @classmethod
-    def of(cls, predictor: T5HeadsPredictor, name: str) -> "Served":
+    def __init__(self, predictor: T5HeadsPredictor, name: str) -> None:
         tokenizer, reader = predictor.model.tokenizer, predictor.reader
-        texts = [
+        self.name, self.end = name, tokenizer.eos_id
+        self.token_texts = [  # of each id, in the middle of a text
             spelling.decode(errors="backslashreplace") or token
             for spelling, token in zip(tokenizer.token_bytes(), tokenizer.spec.tokens)
         ]
         parts = [reader.parts[part] for part in (None, *reader.task.parts)]
         fields = {field for part in parts if part.template for field in part.template.fields}
         fields |= {str(part.format.source_field) for part in parts}
-        return cls(name, texts, tokenizer.eos_id, {field.split(".")[0] for field in fields})
+        self.fields = {field.split(".")[0] for field in fields}  # that its task reads from a record
 
 
 class Call:

@@ -47,7 +47,7 @@ class Service:
         model = predictor.model
         scheduler = model.scheduler(model.options.batch_size)
         scheduler.room, scheduler.step_tokens = batch_tokens, _STEP_TOKENS
-        self.served, self.access = Served.of(predictor, name), access
+        self.served, self.access = Served(predictor, name), access
         self.requests, self.max_requests = 0, max_requests
         self.bytes = limits.Room(limits.QUEUED_BYTES)
         self.outputs = limits.Room(limits.QUEUED_OUTPUTS)
@@ -82,7 +82,10 @@ class Exchange(Response):
                     await refusal(self._protocol, status, message)(scope, receive, send)
             if self._has_begun:  # This waits for a client that reads slowly.
                 await send({"type": "http.response.body", "body": b""})
-        self._count(scope["path"], status)
+        metrics = self._service.metrics
+        metrics.requests.labels(scope["path"], status).inc()
+        if status == 200:
+            metrics.duration.observe(time.monotonic() - self._arrival)
 
     async def _answer(self, request: Request) -> None:
         service = self._service
@@ -189,12 +192,6 @@ class Exchange(Response):
 
     async def _write(self, body: bytes) -> None:
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
-
-    def _count(self, path: str, status: int) -> None:
-        metrics = self._service.metrics
-        metrics.requests.labels(path, status).inc()
-        if status == 200:
-            metrics.duration.observe(time.monotonic() - self._arrival)
 
 
 def refusal(protocol: Type[Call], status: int, message: str) -> Response:

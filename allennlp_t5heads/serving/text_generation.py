@@ -53,13 +53,8 @@ class _Parameters(Fields):
 
 
 class Generate(Call):
-    schema = {
-        **_Body.model_json_schema(),
-        "properties": {
-            **_Body.model_json_schema()["properties"],
-            "parameters": _Parameters.with_options(),
-        },
-    }
+    schema = _Body.model_json_schema()
+    schema["properties"]["parameters"] = _Parameters.with_options()
     invalid = 422
     always_streams = False
 
@@ -124,10 +119,8 @@ class Generate(Call):
 
     def _token(self, token: Token) -> Json:
         # Clients leave special tokens out, so one that carries a document's gap is not.
-        special = token.id == self.served.end and token.text in (
-            "",
-            self.served.token_texts[token.id],
-        )
+        is_bare = token.text in ("", self.served.token_texts[self.served.end])
+        special = token.id == self.served.end and is_bare
         return {"id": token.id, "text": token.text, "logprob": token.log_prob, "special": special}
 
 
