@@ -28,18 +28,18 @@ _BEAMS_A_SLOT = 8
 class Scheduler:
     """Add requests and take steps, from one thread. Texts, bans and choices need a `tokenizer`."""
 
+    # A server lowers these.
+    room = math.inf  # the tokens that running jobs may cache
+    step_tokens = math.inf  # of the new sources that a step encodes
+
     def __init__(
         self,
         module: EncoderDecoder,
         tokenizer: Optional[TextTokenizer] = None,
         precision: str = "float32",
         slots: int = SearchOptions.batch_size,
-        room: float = math.inf,
-        step_tokens: float = math.inf,
     ) -> None:
-        """Running jobs may cache `room` tokens. A step encodes new sources of `step_tokens`."""
         self.module, self.tokenizer = module, tokenizer
-        self.room, self.step_tokens = room, step_tokens
         self.slots, self.vocabulary = slots, module.geometry.vocab_size
         if tokenizer is not None:  # Ids past the tokenizer's have no text.
             self.vocabulary = min(self.vocabulary, len(tokenizer))

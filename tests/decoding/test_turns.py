@@ -10,7 +10,9 @@ from allennlp_t5heads.decoding.scheduler import Scheduler
 
 @pytest.fixture
 def scheduler(predictor):
-    return Scheduler(predictor.model.t5, predictor.model.tokenizer, slots=4, step_tokens=512)
+    scheduler = Scheduler(predictor.model.t5, predictor.model.tokenizer, slots=4)
+    scheduler.step_tokens = 512
+    return scheduler
 
 
 def request(length, steps):
