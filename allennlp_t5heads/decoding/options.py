@@ -5,7 +5,6 @@ import difflib
 import math
 import numbers
 import reprlib
-import sys
 from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Sequence, Union
 
 from allennlp.nn.beam_search import BeamSearch, Constraint, FinalSequenceScorer, Sampler
@@ -185,8 +184,9 @@ def _checked(name: str, value: Any) -> Any:
     else:
         number = numbers.Integral if kind.type is int else numbers.Real
         has_type = isinstance(value, number) and not isinstance(value, bool)
-    if kind.type is float and isinstance(value, int) and abs(value) > sys.float_info.max:
-        raise InputError(f"{name} is too large.")
-    if not (has_type and kind.accepts(value)):
-        raise InputError(f"{name} is {reprlib.repr(value)}, but must be {kind.wanted}.")
-    return tuple(value) if kind.type is list else kind.type(value)
+    try:
+        if not (has_type and kind.accepts(value)):
+            raise InputError(f"{name} is {reprlib.repr(value)}, but must be {kind.wanted}.")
+        return tuple(value) if kind.type is list else kind.type(value)
+    except OverflowError:  # a whole number that no float holds
+        raise InputError(f"{name} is too large.") from None
