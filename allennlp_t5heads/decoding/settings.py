@@ -164,10 +164,12 @@ def with_parts_of(search: BeamSearch, options: Optional[SearchOptions] = None) -
 
 def _search_settings(generation: Mapping[str, Any]) -> Dict[str, Any]:
     """What a generation_config.json says about the search."""
+    # 0 and false turn a key off, but a length_penalty of 0 ranks by the summed log-probability.
     return {
         key: value
         for key, value in generation.items()
-        if key not in _BOOKKEEPING and value not in (None, False, [])
+        if key not in _BOOKKEEPING
+        and (value not in (None, 0, []) or (key, value) == ("length_penalty", 0))
     }
 
 

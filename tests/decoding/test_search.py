@@ -199,6 +199,14 @@ def test_generation_config_is_announced_and_used_on_request(tiny_checkpoint, tmp
     assert with_block(folder, generation_config=True).search(TEXTS) == expected
 
 
+def test_a_length_penalty_of_zero_in_generation_config_counts(caplog):
+    generation = {"length_penalty": 0.0, "min_length": 0, "do_sample": False}
+    settings = SearchSettings(None, T5HeadsModule(**AWKWARD_SIZES), None, generation)
+    assert settings.under({}).length_penalty is None
+    assert "sets length_penalty=0.0, which this search does not use" in caplog.text
+    assert settings.under({"generation_config": True}).length_penalty == 0
+
+
 @pytest.mark.parametrize(("length", "divisor"), [(1, 1), (7, 1.515717), (25, 2.626528)])
 def test_gnmt_penalty(length, divisor):
     tokens = torch.tensor([[[5] * (length - 1) + [1, 1, 1]]])
