@@ -223,7 +223,7 @@ class Weights:
         """The layer as one matrix, with its adapters merged. Only float32 is ever narrowed."""
         base, adapters = _base_and_adapters(layer)
         if isinstance(base, IntegerLinear) or base.weight.dtype != torch.float32:
-            precision = "float32"
+            precision = "float32"  # which leaves the weight in its own type
         if precision == "float32" and not adapters:
             return base
         return self._copy(layer, precision, lambda: _converted(layer, precision, self.library))
