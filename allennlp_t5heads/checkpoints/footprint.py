@@ -5,18 +5,19 @@ from typing import Any, Dict, Iterable, Sequence
 from torch import nn
 
 from allennlp_t5heads.attention.base import HeadAttention
+from allennlp_t5heads.layers.precision import FLOAT32_BYTES
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 PROCESSES = (2, 4, 8)
 
-_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
-_TRAINED = 16  # bytes of a weight, its gradient and AdamW's two moments, in any precision
-_GRADIENT = 4
+_BYTES = {"float32": FLOAT32_BYTES, "bfloat16": 2, "int8": 1}
+_TRAINED = 4 * FLOAT32_BYTES  # a weight, its gradient and AdamW's two moments, in any precision
+_GRADIENT = FLOAT32_BYTES
 _GATHERED = 3  # blocks that a sharded process holds whole at once
 _LORA_RANK, _LORA_TARGETS = 8, ("query", "value")
 
 
-def memory_needs(module: EncoderDecoder, processes: Sequence[int] = PROCESSES) -> Dict[str, Any]:
+def memory_needs(module: EncoderDecoder, processes: Sequence[int]) -> Dict[str, Any]:
     """Bytes in each process, by job and precision. The module's weights need not be filled."""
     blocks = [*module.encoder.blocks, *module.decoder.blocks]
     layers = [(name, part) for block in blocks for name, part in block.named_modules()]
@@ -28,11 +29,8 @@ def memory_needs(module: EncoderDecoder, processes: Sequence[int] = PROCESSES) -
     )
     output, block = module.lm_head.weight.numel(), max(_count([each]) for each in blocks)
     adapters = sum(_LORA_RANK * sum(part.weight.shape) for part in adapted)
-    held = {
-        "float32": 4 * total,
-        "bfloat16": 4 * total - 2 * (matrices + tables),
-        "int8": 4 * total - 3 * matrices,
-    }
+    narrowed = {"float32": 0, "bfloat16": matrices + tables, "int8": matrices}
+    held = {name: _BYTES[name] * n + FLOAT32_BYTES * (total - n) for name, n in narrowed.items()}
     # The engine screens the output layer with a narrow copy of it.
     screen = {"float32": 2 * output, "bfloat16": 0, "int8": output}
 
@@ -42,8 +40,8 @@ def memory_needs(module: EncoderDecoder, processes: Sequence[int] = PROCESSES) -
         return {"alone": alone, "replicated": alone + _GRADIENT * trained, "sharded": sharded}
 
     # A sharded backward pass holds two more copies of its share of a table.
-    whole = _TRAINED * total
-    full = training(whole, total, whole + 2 * _GRADIENT * output, (4 + _GRADIENT) * block)
+    whole, gathered = _TRAINED * total, (FLOAT32_BYTES + _GRADIENT) * block
+    full = training(whole, total, whole + 2 * _GRADIENT * output, gathered)
     lora = {}
     for precision in ("float32", "bfloat16"):
         size, state = _BYTES[precision], held[precision] + _TRAINED * adapters
