@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple, Sequence
 
 import torch
+import transformers as their
 from allennlp.common import Params
 from allennlp.common.util import int_to_device
 from allennlp.data import Vocabulary
@@ -208,27 +209,22 @@ def scoring(trial: Trial) -> float:
 
 
 def greedy(trial: Trial) -> float:
-    from transformers import TopKLogitsWarper
-
-    return trial.judge(trial.search(beam_size=1), lambda _: [TopKLogitsWarper(1)])
+    return trial.judge(trial.search(beam_size=1), lambda _: [their.TopKLogitsWarper(1)])
 
 
 def beams(trial: Trial) -> float:
     """Of one length, because transformers keeps ended beams in another way than AllenNLP."""
-    from transformers import MinLengthLogitsProcessor, TopKLogitsWarper
-
     found = trial.search(beam_size=_WIDTH, n_best=_WIDTH, min_steps=_STEPS)
-    for source, (best, *_) in zip(SOURCES, found) if trial.precision == "float32" else ():
-        if best.tokens != trial.reference.best_beam(source, _WIDTH, _STEPS):
+    if trial.precision == "float32":
+        theirs = [trial.reference.best_beam(source, _WIDTH, _STEPS) for source in SOURCES]
+        if [best.tokens for best, *_ in found] != theirs:
             raise Mismatch("transformers finds another best beam.")
-    filters = [MinLengthLogitsProcessor(_STEPS + 1, END), TopKLogitsWarper(_WIDTH)]
+    filters = [their.MinLengthLogitsProcessor(_STEPS + 1, END), their.TopKLogitsWarper(_WIDTH)]
     return trial.judge(found, lambda _: filters)
 
 
 def sampling(trial: Trial) -> float:
     """A runner offers the few likeliest tokens for top_k, and whole rows for top_p."""
-    import transformers as their
-
     options = {"n_best": 2, "min_steps": _STEPS, "seed": 0}
     no_end = their.MinLengthLogitsProcessor(_STEPS + 1, END)
     by_count = trial.judge(
@@ -243,8 +239,6 @@ def sampling(trial: Trial) -> float:
 
 def rules(trial: Trial) -> float:
     """Every other printable character is banned, so that the mask decides many steps."""
-    import transformers as their
-
     banned = list(map(chr, range(33, 127, 2)))
     found = trial.search(beam_size=1, banned=banned, repetition_penalty=1.5)
     filters = [

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Sequence
 
 import torch
+import transformers
 from torch import Tensor
 
 from allennlp_t5heads.checkpoints.weight_names import Tensors, our_name
@@ -77,12 +78,11 @@ class Reference:
     """A model like Flan-T5, saved in `folder` with ByT5's tokenizer, which needs no file."""
 
     def __init__(self, folder: Path) -> None:
-        from transformers import T5ForConditionalGeneration
-
         family = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
         tokens = {"vocab_size": _FIRST_BYTE + 256, "decoder_start_token_id": START}
         settings = {**SIZES, **family, **tokens, "dropout_rate": 0.0}
-        self.folder, self.model = folder, random_t5(T5ForConditionalGeneration, settings, END, 0)
+        self.folder = folder
+        self.model = random_t5(transformers.T5ForConditionalGeneration, settings, END, seed=0)
         self.model.save_pretrained(str(folder))
         tokenizer = {"tokenizer_class": "ByT5Tokenizer", "extra_ids": 0}
         (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
