@@ -33,12 +33,11 @@ def batches(
             f"Got {len(sources)} sources and {len(targets)} targets. "
             "Give at least one source, and one target for each."
         )
-    device = next(module.parameters()).device
     groups = by_length([len(s) + len(t) for s, t in zip(sources, targets)], batch_size)
     for rows in tqdm(groups, unit="batch", leave=False, disable=None):
         yield (
-            Tokens.padded([sources[row] for row in rows], device),
-            Tokens.padded([targets[row] for row in rows], device),
+            Tokens.padded([sources[row] for row in rows], module.device),
+            Tokens.padded([targets[row] for row in rows], module.device),
         )
 
 

@@ -215,8 +215,9 @@ def reader_keys_of(checkpoint: Checkpoint) -> Dict[str, Any]:
     config = checkpoint.config
     check_keys(config, checkpoint.name)
     keys = config.get("validation_dataset_reader") or config["dataset_reader"]
-    left_out = ("type", "model_name", "max_instances") if keys.get("type") == "t5heads" else keys
-    return {key: keys[key] for key in keys if key not in left_out}
+    if keys.get("type") != "t5heads":
+        return {}
+    return {key: keys[key] for key in keys if key not in ("type", "model_name", "max_instances")}
 
 
 def progress(batches: Iterable[Item], description: str, total: int) -> Iterable[Item]:

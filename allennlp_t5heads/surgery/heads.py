@@ -56,9 +56,8 @@ def blank_attentions(geometry: Geometry) -> Dict[Place, HeadAttention]:
 
 
 def stored_attentions(checkpoint: Checkpoint) -> Dict[Place, HeadAttention]:
-    """Blank ones, which `tensors_at` has the weights of."""
-    checkpoint.build(device="meta")  # names a missing or odd tensor, and reads none
-    return blank_attentions(checkpoint.geometry)
+    """Blank ones, which `tensors_at` has the weights of. A missing or odd tensor is named."""
+    return attentions_of(checkpoint.build(device="meta"))
 
 
 def tensors_at(checkpoint: Checkpoint, place: Place) -> Tensors:
@@ -74,12 +73,12 @@ def with_attentions(
         for (site, layer), tensors in changed.items()
         for name, tensor in tensors.items()
     }
-    weights = LazyWeights({**entries_of(checkpoint.weights), **new})
+    return with_tensors(checkpoint, geometry, new)
+
+
+def with_tensors(checkpoint: Checkpoint, geometry: Geometry, changed: Tensors) -> Checkpoint:
+    weights = LazyWeights({**entries_of(checkpoint.weights), **changed})
     return checkpoint.replace(geometry=geometry, weights=weights)
-
-
-def attention_type(geometry: Geometry, site: str) -> str:
-    return "dot_product" if site == "cross" else getattr(geometry, f"{site}_attention")["type"]
 
 
 @torch.no_grad()
@@ -109,9 +108,8 @@ def attends_alike(
 
 
 def unsupported(geometry: Geometry, site: str, operation: str, reason: str) -> InputError:
-    return InputError(
-        f"The {site}'s {attention_type(geometry, site)} attention cannot be {operation}: {reason}"
-    )
+    kind = "dot_product" if site == "cross" else getattr(geometry, f"{site}_attention")["type"]
+    return InputError(f"The {site}'s {kind} attention cannot be {operation}: {reason}")
 
 
 def sizes_of(checkpoint: Checkpoint) -> Dict[str, int]:

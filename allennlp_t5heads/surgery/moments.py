@@ -69,6 +69,12 @@ def products_by_head(rows: Tensor, heads: int) -> Tensor:
     return by_head.mT @ by_head
 
 
+def own_blocks(products: Tensor, heads: int) -> Tensor:
+    """From products [H · size, H · size] to those within each head, [H, size, size]."""
+    by_head = products.unflatten(0, (heads, -1)).unflatten(2, (heads, -1))
+    return by_head.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+
+
 def _require_enough(checkpoint: Checkpoint, examples: Examples) -> None:
     size = max(checkpoint.geometry.attention_head_size, checkpoint.geometry.value_size)
     for side, id_lists in zip(("source", "target"), zip(*examples.pairs)):
@@ -107,6 +113,11 @@ def correction(lost: Tensor, moments: Moments, reduce: Callable[[Tensor], Tensor
     freedom = moments["tokens"] / _TOKENS_PER_SAMPLE - (variances / (variances + _RIDGES)).sum(1)
     ridge = _RIDGES[(errors / freedom**2).masked_fill(freedom <= 0, torch.inf).argmin()]
     return (scales * directions / (variances + ridge) @ overlaps).t().float()
+
+
+def correction_for_columns(output: Tensor, moments: Moments, kept: Tensor) -> Tensor:
+    """What to add to the `kept` columns of an output matrix to make up for the others."""
+    return correction(output.index_fill(1, kept, 0), moments, lambda rows: rows[:, kept])
 
 
 def inverse_scales(products: Tensor) -> Tensor:

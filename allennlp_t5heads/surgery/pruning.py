@@ -25,9 +25,10 @@ from allennlp_t5heads.surgery.heads import (
     with_attentions,
 )
 from allennlp_t5heads.surgery.moments import (
-    correction,
+    correction_for_columns,
     inverse_scales,
     measure_moments,
+    own_blocks,
     products_by_head,
 )
 from allennlp_t5heads.surgery.passes import Measured, Moments, finite, output_gradients
@@ -181,8 +182,7 @@ def _removals(
     weights = spreads * spreads.mT * sensitivities  # Shape: [H, dv, dv]
     left, removals = list(range(len(heads))), []
     for _ in range(min(most, len(heads) - 1)):
-        by_head = inverse.unflatten(0, (-1, size)).unflatten(2, (-1, size))
-        remainders = by_head.diagonal(dim1=0, dim2=2).permute(2, 0, 1)[left].inverse()
+        remainders = own_blocks(inverse, len(heads))[left].inverse()
         costs = (remainders * weights[left]).sum((1, 2))
         cheapest = int(costs.argmin())
         gone = left.pop(cheapest)
@@ -223,8 +223,7 @@ def _sliced(old: HeadAttention, stored: Tensors, new: HeadAttention) -> Tensors:
 def _refitted(old: HeadAttention, stored: Tensors, new: HeadAttention, moments: Moments) -> Tensors:
     tensors = _sliced(old, stored, new)
     columns = _columns(old.heads, new.heads, old.value_head_size)
-    lost = stored["output.weight"].index_fill(1, columns, 0)
-    tensors["output.weight"] += correction(lost, moments, lambda rows: rows[:, columns])
+    tensors["output.weight"] += correction_for_columns(stored["output.weight"], moments, columns)
     if old.gated:
         # The norm spans all heads. Its gain and offset give the kept ones their usual level back.
         kept = moments["normed values"][:, _columns(old.heads, new.heads, 1)]

@@ -27,7 +27,12 @@ from allennlp_t5heads.surgery.heads import (
     with_attentions,
 )
 from allennlp_t5heads.surgery.matching import match_weights
-from allennlp_t5heads.surgery.moments import correction, measure_moments, products_by_head
+from allennlp_t5heads.surgery.moments import (
+    correction,
+    measure_moments,
+    own_blocks,
+    products_by_head,
+)
 from allennlp_t5heads.surgery.passes import Moments
 
 # The tensors of each product's two factors, with the axis along which their heads lie.
@@ -137,9 +142,8 @@ def _energy_maps(stored: Tensors, moments: Moments) -> Tensor:
 def _smaller_values(stored: Tensors, moments: Moments, heads: int, size: int) -> Tensors:
     tensors = {name: stored[name] for axes in _VALUE_FACTORS for name in axes if name in stored}
     old_output = tensors["output.weight"]
-    joined = moments["outputs"].unflatten(0, (heads, -1)).unflatten(2, (heads, -1))
-    outputs = joined.diagonal(dim1=0, dim2=2).permute(2, 0, 1)  # Shape: [H, dv, dv]
-    maps = _ordered_maps(products_by_head(old_output.double(), heads), outputs / moments["tokens"])
+    outputs = own_blocks(moments["outputs"], heads) / moments["tokens"]
+    maps = _ordered_maps(products_by_head(old_output.double(), heads), outputs)
     maps = _balanced(maps[:, :, :size])
     _apply(tensors, _VALUE_FACTORS, maps)
     lost = old_output - _mapped(tensors["output.weight"], 1, maps[1].mT)

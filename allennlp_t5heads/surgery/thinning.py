@@ -13,8 +13,8 @@ from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.layers.lazy import LazyWeights, entries_of
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.surgery.examples import Examples, progress
-from allennlp_t5heads.surgery.heads import Place, Tensors
-from allennlp_t5heads.surgery.moments import correction
+from allennlp_t5heads.surgery.heads import Place, Tensors, with_tensors
+from allennlp_t5heads.surgery.moments import correction_for_columns
 from allennlp_t5heads.surgery.passes import Measured, Sums, finite, warn_if_too_wide
 from allennlp_t5heads.surgery.resizing import resize_heads, resized_geometry
 
@@ -104,19 +104,18 @@ def resize_layers(
         kept = _dearest_neurons(output, moments["outputs"], count)
         changed.update(_kept_neurons(checkpoint, place, kept))
         if refit:
-            lost = output.index_fill(1, kept, 0)
-            changed[name] += correction(lost, moments, lambda m, k=kept: m[:, k])  # type: ignore[misc]
-    return _with_neurons(checkpoint, changed, count)
+            changed[name] += correction_for_columns(output, moments, kept)
+    return with_tensors(checkpoint, checkpoint.geometry.replace(feedforward_size=count), changed)
 
 
 def cut_to(checkpoint: Checkpoint, sizes: Sizes) -> Checkpoint:
     """Its first layers and neurons: a model that is good only for timing."""
     for stack, count in zip(_STACKS, sizes):
         checkpoint = with_layers(checkpoint, stack, list(range(count)))
-    changed = {}
-    for place in _feedforwards(checkpoint.geometry):
+    changed, geometry = {}, checkpoint.geometry.replace(feedforward_size=sizes.feedforward_size)
+    for place in _feedforwards(geometry):
         changed.update(_kept_neurons(checkpoint, place, torch.arange(sizes.feedforward_size)))
-    return _with_neurons(checkpoint, changed, sizes.feedforward_size)
+    return with_tensors(checkpoint, geometry, changed)
 
 
 def with_layers(checkpoint: Checkpoint, stack: str, kept: List[int]) -> Checkpoint:
@@ -210,9 +209,3 @@ def _kept_neurons(checkpoint: Checkpoint, place: Place, kept: Tensor) -> Tensors
     path, weights = _path(place), checkpoint.weights
     tensors = {name: weights[name][kept] for name in weights if name.startswith(f"{path}.wi")}
     return {**tensors, f"{path}.wo.weight": weights[f"{path}.wo.weight"].index_select(1, kept)}
-
-
-def _with_neurons(checkpoint: Checkpoint, changed: Tensors, count: int) -> Checkpoint:
-    weights = LazyWeights({**entries_of(checkpoint.weights), **changed})
-    geometry = checkpoint.geometry.replace(feedforward_size=count)
-    return checkpoint.replace(geometry=geometry, weights=weights)
