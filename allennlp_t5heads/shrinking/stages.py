@@ -25,7 +25,8 @@ from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.shrinking import teaching
 from allennlp_t5heads.shrinking.timing import SizeTimer, has_labels, texts_a_second
 from allennlp_t5heads.surgery.examples import Examples, reader_of
-from allennlp_t5heads.surgery.thinning import Sizes, check_sizes, resize
+from allennlp_t5heads.surgery.resizing import check_head_sizes, with_head_sizes
+from allennlp_t5heads.surgery.thinning import Sizes, resize_layers
 from allennlp_t5heads.tokenization.trimming import is_trimmable, trimmable_model
 from allennlp_t5heads.training.launch import make_empty, train_run
 from allennlp_t5heads.training.run_folder import RunFolder
@@ -124,7 +125,8 @@ class Shrinking:
         began, teacher = self._spent(), self._predictor(self._open(order.model))
         opening = self._spent() - began
         teacher.reader = reader_of(original, order.reader).for_prediction()
-        check_sizes(original, order.sizes, order.head_sizes)
+        Sizes.of(original.geometry, *order.sizes)
+        check_head_sizes(original, *order.head_sizes)
         if order.trim:
             trimmable_model(original.tokenizer)
         self._config(original, teacher, seconds=1.0, longest=1, dropout=False)
@@ -206,7 +208,8 @@ class Shrinking:
         few = teaching.renumbered(lessons[: self._count("calibration")], original, start)
         examples = Examples.of_ids(start, [lesson[:2] for lesson in few], teacher.model.t5.device)
         logger.info("Resizing to %s.", Sizes.of(start.geometry, *sizes))
-        student = resize(start, examples, sizes, order.head_sizes, order.refit)
+        student = resize_layers(start, examples, *sizes, refit=order.refit)
+        student = with_head_sizes(student, examples, *order.head_sizes)
         write_archive(student, self._paths["student"], force=True)
         return read_checkpoint(self._paths["student"])
 

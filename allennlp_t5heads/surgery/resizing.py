@@ -53,8 +53,18 @@ def resize_heads(
 
     A size that stays or grows is exact, and does not use the examples.
     """
-    after = resized_geometry(checkpoint, head_size, value_size)
-    attentions = stored_attentions(checkpoint)
+    check_head_sizes(checkpoint, head_size, value_size)
+    return with_head_sizes(checkpoint, examples, head_size, value_size)
+
+
+def with_head_sizes(
+    checkpoint: Checkpoint, examples: Examples, head_size: Optional[int], value_size: Optional[int]
+) -> Checkpoint:
+    """For sizes that have passed `check_head_sizes`."""
+    after = _resized(checkpoint.geometry, head_size, value_size)
+    if after == checkpoint.geometry:
+        return checkpoint
+    attentions, head_size = stored_attentions(checkpoint), after.attention_head_size
     starts, values = _fitted(checkpoint, examples, after)
     energy_maps = match_weights(checkpoint, examples, starts, head_size) if starts else {}
 
@@ -88,13 +98,20 @@ def _fitted(
     return starts, values
 
 
-def resized_geometry(checkpoint: Checkpoint, head_size: int, value_size: Optional[int]) -> Geometry:
+def _resized(geometry: Geometry, head_size: Optional[int], value_size: Optional[int]) -> Geometry:
+    if head_size is None and value_size is None:
+        return geometry
+    head_size = geometry.attention_head_size if head_size is None else head_size
+    own_size = None if value_size == head_size else value_size
+    return geometry.replace(attention_head_size=head_size, value_head_size=own_size)
+
+
+def check_head_sizes(
+    checkpoint: Checkpoint, head_size: Optional[int], value_size: Optional[int]
+) -> None:
     """Refuses sizes that this model's attentions cannot be given."""
     before, attentions = checkpoint.geometry, stored_attentions(checkpoint)
-    after = before.replace(
-        attention_head_size=head_size,
-        value_head_size=None if value_size == head_size else value_size,
-    )
+    after = _resized(before, head_size, value_size)
     size, largest = before.attention_head_size, _LARGEST_GROWTH * before.hidden_size
     if max(after.attention_head_size, after.value_size) > largest:
         raise InputError(f"A head of this model can have a size of at most {largest}.")
@@ -106,7 +123,7 @@ def resized_geometry(checkpoint: Checkpoint, head_size: int, value_size: Optiona
             )
             raise unsupported(before, site, "given another value size", reason)
     if after.attention_head_size == size:
-        return after
+        return
     # A trial: stretch the queries, shrink the keys to match, reverse both, and double the size.
     stretches = torch.linspace(0.5, 2, size)
     maps = torch.eye(2 * size, size).flip(0) * torch.stack([stretches, 1 / stretches])[:, None]
@@ -121,7 +138,6 @@ def resized_geometry(checkpoint: Checkpoint, head_size: int, value_size: Optiona
                 f"keys. Give --head-size {size} and --value-size to resize the values alone."
             )
             raise unsupported(before, site, "given another head size", reason)
-    return after
 
 
 def _rescaled(old: HeadAttention, stored: Tensors, new: HeadAttention) -> Tensors:

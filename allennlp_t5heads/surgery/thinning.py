@@ -16,7 +16,7 @@ from allennlp_t5heads.surgery.examples import Examples, progress
 from allennlp_t5heads.surgery.heads import Place, Tensors, with_tensors
 from allennlp_t5heads.surgery.moments import correction_for_columns
 from allennlp_t5heads.surgery.passes import Measured, Sums, finite, warn_if_too_wide
-from allennlp_t5heads.surgery.resizing import resize_heads, resized_geometry
+from allennlp_t5heads.surgery.resizing import check_head_sizes, with_head_sizes
 
 _LAYER_SHARE, _LEAST_LAYER_PAIRS = 8, 16  # Each layer's absence is tried on one pair in so many.
 _ROUND_SHARE = 8  # One neuron in so many goes before the whole inverse is updated.
@@ -47,33 +47,15 @@ class Sizes(NamedTuple):
         return "{} encoder and {} decoder layer(s), with a feed-forward of {:,}".format(*self)
 
 
-def check_sizes(
-    checkpoint: Checkpoint, sizes: Sequence[Optional[int]], head_sizes: Sequence[Optional[int]]
-) -> None:
-    """Refuse at once what `resize` would come to refuse."""
-    Sizes.of(checkpoint.geometry, *sizes)
-    if any(head_sizes):
-        head_size, value_size = head_sizes
-        resized_geometry(
-            checkpoint, head_size or checkpoint.geometry.attention_head_size, value_size
-        )
-
-
 def resize(
     checkpoint: Checkpoint,
     examples: Examples,
     sizes: Sequence[Optional[int]],
     head_sizes: Sequence[Optional[int]],
-    refit: bool = True,
 ) -> Checkpoint:
     """`resize_layers` to `sizes`, and then `resize_heads` to `head_sizes`. None keeps a size."""
-    check_sizes(checkpoint, sizes, head_sizes)
-    (encoder, decoder, width), (head_size, value_size) = sizes, head_sizes
-    checkpoint = resize_layers(checkpoint, examples, encoder, decoder, width, refit)
-    if not any(head_sizes):
-        return checkpoint
-    head_size = head_size or checkpoint.geometry.attention_head_size
-    return resize_heads(checkpoint, examples, head_size, value_size)
+    check_head_sizes(checkpoint, *head_sizes)  # before the layers, which take long
+    return with_head_sizes(resize_layers(checkpoint, examples, *sizes), examples, *head_sizes)
 
 
 def resize_layers(
@@ -82,6 +64,7 @@ def resize_layers(
     encoder_layers: Optional[int] = None,
     decoder_layers: Optional[int] = None,
     feedforward_size: Optional[int] = None,
+    *,
     refit: bool = True,
 ) -> Checkpoint:
     """The checkpoint without the layers and neurons that it misses least on the examples."""
