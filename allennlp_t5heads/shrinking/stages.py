@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional
 
+import torch
 from allennlp.common import Params
 from allennlp.common.params import with_overrides
 from allennlp.models.archival import Archive
@@ -50,7 +51,7 @@ _TRAINING_COST = 2.0  # of a source, in the teacher's times for it; roughly so a
 _MANY_PASSES = 3  # past which the sources are learnt by heart
 _LARGE_LOSS = 0.05  # of a score against real targets
 _LARGE_DISTANCE = 0.4  # of a score against the original's answers, where other wordings count
-_PROGRESS = "teaching/progress.json"
+_CONFIG, _PROGRESS = "config.json", "teaching/progress.json"
 
 
 class Order(NamedTuple):
@@ -86,22 +87,22 @@ class Outcome(NamedTuple):
 class Shrinking:
     def __init__(self, order: Order, folder: Path) -> None:
         self._began = time.monotonic()
-        self.order, self.run, self._own = order, RunFolder(folder), folder.resolve() / "teaching"
+        self.order, self.run, own = order, RunFolder(folder), folder.resolve() / "teaching"
         self._paths = {
-            "student": self._own / "resized.tar.gz",
-            **{name: self._own / (name + SUFFIX) for name in ("train", "validation")},
+            "student": own / "resized.tar.gz",
+            **{name: own / (name + SUFFIX) for name in ("train", "validation")},
         }
-        self._answers = self._own / f"answers{SUFFIX}"  # in the original's ids
+        self._answers = own / f"answers{SUFFIX}"  # in the original's ids
+        self._held_out = own / "held_out.jsonl"
         self._progress: Dict[str, Any] = {"order": order._asdict(), "seconds": 0.0}
 
     def train(self, recover: bool, force: bool, **flags: Any) -> None:
         """`flags` go to AllenNLP's `train_model`."""
         if recover and force:
             raise InputError("--recover keeps a run and --force deletes it. Give only one of them.")
-        config = self.run.folder / "config.json"
-        if not (recover and self._recall() and config.exists()):
+        if not (recover and self._recall() and (self.run.folder / _CONFIG).exists()):
             self._prepare(recover, force)
-        train_run(Params(self.run.read_json(config.name)), self.run.folder, recover=True, **flags)
+        train_run(Params(self.run.read_json(_CONFIG)), self.run.folder, recover=True, **flags)
 
     def _recall(self) -> bool:
         """False if the config must be written again."""
@@ -111,11 +112,12 @@ class Shrinking:
         is_same = saved["order"]["overrides"] == asked["overrides"]
         if not (self.run.points() or (self.run.folder / "model.tar.gz").exists()):
             saved["order"]["overrides"] = asked["overrides"]  # No answer depends on them.
-        for key in [key for key in asked if saved["order"].get(key) != asked[key]]:
-            raise InputError(
-                f"This run began with {saved['order'].get(key)!r} as its {key}, which cannot "
-                "change in recovery. Give the same command again, with --recover."
-            )
+        for key in asked:
+            if saved["order"].get(key) != asked[key]:
+                raise InputError(
+                    f"This run began with {saved['order'].get(key)!r} as its {key}, which cannot "
+                    "change in recovery. Give the same command again, with --recover."
+                )
         self._progress, self._began = saved, self._began - saved["seconds"]
         return is_same
 
@@ -129,21 +131,19 @@ class Shrinking:
         check_head_sizes(original, *order.head_sizes)
         if order.trim:
             trimmable_model(original.tokenizer)
-        self._config(original, teacher, seconds=1.0, longest=1, dropout=False)
+        # To try `-o`, a config needs the right keys but not their numbers, so no weight is read.
+        hollow = original.replace(weights=dict.fromkeys(original.weights, torch.ones(1)))
+        self._config(hollow, teacher, seconds=1.0, longest=1, dropout=False)
         held_out, validation, sources = teaching.read_sources(teacher.reader, order.data)
         self._require_same_data([*held_out, *validation, *sources])
         with self.run.locked():
+            if not (recover or force):
+                make_empty(self.run.folder, force=False)  # only refuses a folder that is not empty
             if not recover:
-                if not force:
-                    make_empty(self.run.folder, force)
-                files = self._plan(original, teacher, held_out, validation, opening)
-                make_empty(self.run.folder, force)
-                for path, content in files.items():
-                    _write(path, content)
-                self._save()
+                self._begin(original, teacher, held_out, validation, opening)
             self._ask(teacher, sources)
             config = self._write_course(original, teacher, sources)
-            _write(self.run.folder / "config.json", json.dumps(config).encode())
+            _write(self.run.folder / _CONFIG, json.dumps(config).encode())
             self._save()
 
     def _require_same_data(self, pairs: List[Pair]) -> None:
@@ -213,15 +213,15 @@ class Shrinking:
         write_archive(student, self._paths["student"], force=True)
         return read_checkpoint(self._paths["student"])
 
-    def _plan(
+    def _begin(
         self,
         original: Checkpoint,
         teacher: T5HeadsPredictor,
         held_out: List[Pair],
         validation: List[Pair],
         opening: float,
-    ) -> Dict[Path, bytes]:
-        """Answer the sources that are kept apart, share out the time, and return the files."""
+    ) -> None:
+        """Answer the sources that are kept apart, share out the time, and start the folder anew."""
         teacher.generate(validation[:1])  # The engine makes its copies of the weights.
         speeds = texts_a_second([teacher], validation[:_FIRST_TIMED], singles=1, repeats=1)
         (batch,), (one,) = speeds.values()
@@ -234,15 +234,18 @@ class Shrinking:
         # The student is saved. Both models load again, answer and score, and are timed twice.
         answers = 4 * (len(held_out) + timed) + 2 * len(validation)
         self._progress["closing"] = 8 * opening + answers / batch + 4 * timed / _SINGLY / one
-        self._progress.update(
+        first_lines = as_lines(checks)
+        make_empty(self.run.folder, force=True)
+        _write(self._answers, first_lines)
+        _write(self._held_out, lines)
+        self._save(
             targets_are_outputs=uses_answers,
             deadline=self._spent() + _TEACHERS_SHARE * self._left(),
             must_trim=must_trim,
             checks=len(checks),
             answered=0,
-            bytes=len(as_lines(checks)),
+            bytes=len(first_lines),
         )
-        return {self._answers: as_lines(checks), self._own / "held_out.jsonl": lines}
 
     def _must_trim(
         self, original: Checkpoint, teacher: T5HeadsPredictor, lessons: List[Lesson]
@@ -289,7 +292,7 @@ class Shrinking:
 
     def outcome(self) -> Outcome:
         """Both models on the sources that were held out."""
-        name, data = self.run.folder / "model.tar.gz", str(self._own / "held_out.jsonl")
+        name, data = self.run.folder / "model.tar.gz", str(self._held_out)
         first = self._open(self.order.model)
         archives = [first, self._open(name, {"model.precision": first.model.precision})]
         reader = archives[1].validation_dataset_reader.with_every_part(**teaching.HELD_OUT_LAYOUT)

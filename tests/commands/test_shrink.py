@@ -326,6 +326,21 @@ def test_refusals_write_nothing(flags, message, tiny_archive, pairs_file, tmp_pa
     assert not (tmp_path / "run").exists()
 
 
+def test_overrides_are_tried_without_reading_the_weights(
+    tiny_archive, pairs_file, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(teaching, "_scale", torch.Tensor.item)  # fails on any real weight
+    arguments = command(tiny_archive, tmp_path / "run", pairs_file, 1, *SIZES)
+    rate = '{"trainer.optimizer.parameter_groups.3.1.lr": 0.1}'
+    assert "Too little data" in run_allennlp(*arguments, "-o", rate).stderr  # the next refusal
+
+
+def test_a_used_folder_is_refused_before_the_teacher_is_asked(tiny_archive, sources, monkeypatch):
+    monkeypatch.setattr(teaching, "lessons_for", None)
+    result = run_allennlp(*command(tiny_archive, sources.parent, sources, 1, *SIZES))
+    assert "is not empty" in result.stderr and sources.exists()
+
+
 def test_force_spares_the_data(tiny_archive, sources):
     result = run_allennlp(*command(tiny_archive, sources.parent, sources, 1, *SIZES, "--force"))
     assert result.returncode != 0 and sources.exists()
