@@ -1,9 +1,10 @@
 """How fast a model answers, and the gentlest sizes that make it a given number of times faster."""
 
+import gc
 import logging
-import time
 from dataclasses import replace
 from functools import partial
+from timeit import timeit
 from typing import Callable, Dict, List, Sequence
 
 from allennlp_t5heads.answers import answers
@@ -24,13 +25,8 @@ logger = logging.getLogger(__name__)
 
 def least_seconds(jobs: Sequence[Callable[[], object]], repeats: int = 2) -> List[float]:
     """Each job's best time. They take turns, so that a busy moment does not fall on one alone."""
-
-    def seconds(job: Callable[[], object]) -> float:
-        began = time.perf_counter()
-        job()
-        return time.perf_counter() - began
-
-    return list(map(min, zip(*([seconds(job) for job in jobs] for _ in range(repeats)))))
+    rounds = [[timeit(job, setup=gc.enable, number=1) for job in jobs] for _ in range(repeats)]
+    return [min(times) for times in zip(*rounds)]
 
 
 def texts_a_second(
