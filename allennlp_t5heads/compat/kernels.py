@@ -16,6 +16,7 @@ Product = Callable[[Tensor], Tensor]
 # oneDNN compiles a kernel for each number of rows, which a smaller weight does not pay back.
 _ONEDNN_MIN_WEIGHT = 1 << 17
 _FEW_ROWS = 64
+_LONG_SUM, _TERMS_AT_ONCE = 4096, 1024
 
 
 def _has_instructions(name: str) -> bool:
@@ -60,11 +61,22 @@ def _with_round_rows(multiply: Product, rows: Tensor) -> Tensor:
     return multiply(F.pad(rows, (0, 0, 0, spare)))[:count] if spare else multiply(rows)
 
 
+def _in_short_sums(rows: Tensor, weight: Tensor) -> Tensor:
+    """From torch 2.16, oneDNN adds all terms in a chain, which loses a vocabulary's small ones."""
+    result = rows.new_zeros(len(rows), len(weight))
+    for some, block in zip(rows.split(_TERMS_AT_ONCE, 1), weight.split(_TERMS_AT_ONCE, 1)):
+        result += _onednn_product(some.contiguous(), block)
+    return result
+
+
 def product(rows: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Tensor:
     """`rows @ weight.T + bias`, outside autograd."""
     can_swap = len(rows) <= _FEW_ROWS and bias is None and weight.is_contiguous()
     if not prefers_onednn(weight) or not (can_swap or _ONEDNN_LEADS_ON_MANY_ROWS):
         return F.linear(rows, weight, bias)
+    is_backward = bias is None and weight.dtype == torch.float32 and weight.t().is_contiguous()
+    if is_backward and rows.size(1) > _LONG_SUM:
+        return _with_round_rows(lambda rows: _in_short_sums(rows, weight), rows)
     if not can_swap or len(rows) == 1:
         return _with_round_rows(lambda rows: _onednn_product(rows, weight, bias), rows)
     # The kernel rearranges its second operand at each call, so that should be the small one.

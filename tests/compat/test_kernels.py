@@ -27,3 +27,12 @@ def test_every_route_gives_the_same_product(count, has_bias, onednn_leads, monke
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3)
     forward, backward = onednn_leads or (count <= 64 and not has_bias), onednn_leads
     assert len(calls) == has_onednn * (forward + backward)
+
+
+def test_a_sum_over_the_vocabulary_keeps_its_small_terms(monkeypatch):
+    """As in a loss's gradient: the gold token's term, and then many that are each below its ulp."""
+    monkeypatch.setattr(kernels, "_ONEDNN_LEADS_ON_MANY_ROWS", True)
+    errors = torch.full((70, 32128), 2.0**-25)
+    errors[:, 0] = 1
+    found = kernels.product(errors, torch.ones(32128, 64).t())
+    assert found.min() - 1 == pytest.approx(32127 * 2.0**-25, rel=0.1)
