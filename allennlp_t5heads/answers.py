@@ -13,9 +13,10 @@ from allennlp_t5heads.data.documents import Document
 from allennlp_t5heads.data.pairs import Prompt
 from allennlp_t5heads.data.records import ClassNumber, unused_name
 from allennlp_t5heads.decoding.jobs import Job, Output, Request
-from allennlp_t5heads.decoding.notices import problems_of, warn_once
+from allennlp_t5heads.decoding.notices import problems_of
 from allennlp_t5heads.decoding.options import SearchOptions
 from allennlp_t5heads.decoding.scheduler import Scheduler
+from allennlp_t5heads.errors import warn_once
 
 Found = List[List[Output]]  # for each request, its outputs
 

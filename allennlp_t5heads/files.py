@@ -6,6 +6,7 @@ None of that is replaced, even when forced. None, "-" and hub names may stand in
 
 import glob
 import itertools
+import json
 import logging
 import os
 import re
@@ -15,7 +16,7 @@ from contextlib import contextmanager, suppress
 from errno import EEXIST, ENOTDIR, ENOTEMPTY
 from fnmatch import fnmatch
 from pathlib import Path, PureWindowsPath
-from typing import Iterable, Iterator, Optional, Tuple, Union
+from typing import Any, Iterable, Iterator, Optional, Tuple, Union
 
 from allennlp_t5heads.errors import InputError
 
@@ -102,6 +103,16 @@ def new_folder(path: PathLike, force: bool = False, reads: Reads = ()) -> Iterat
             with suppress(FileNotFoundError):
                 path.rmdir()
             os.rename(staging / "new", path)  # It fails if another command was quicker.
+
+
+def write_whole(path: PathLike, content: bytes) -> None:
+    """For a file of our own. A kill leaves the old one or the new one."""
+    with new_file(path, force=True) as temporary:
+        temporary.write_bytes(content)
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=2).encode() + b"\n")
 
 
 def refuse_to_overwrite(file: PathLike, reads: Reads) -> None:

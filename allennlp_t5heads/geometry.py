@@ -145,6 +145,10 @@ class Geometry:
         return list(self.kept_heads[site][layer])
 
     @property
+    def token_ids(self) -> Dict[str, int]:
+        return {key: getattr(self, key) for key in _TOKEN_IDS}
+
+    @property
     def has_t5_attention(self) -> bool:
         return self.encoder_attention["type"] == self.decoder_attention["type"] == "dot_product"
 

@@ -67,7 +67,11 @@ def source(tmp_path_factory):
 def wheel(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     shutil.copytree(source, folder / "source")
-    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", folder, folder / "source")
+    # Optimising takes nine tenths of the time, and the other tests run the builds of `make setup`.
+    (folder / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+    (folder / "cc").chmod(0o755)
+    pip = [sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", folder, folder / "source"]
+    run(*pip, env={**os.environ, "CC": str(folder / "cc")})
     return next(folder.glob("*.whl"))
 
 
@@ -125,7 +129,7 @@ def test_a_git_url_installs_and_predicts_without_a_compiler(
     run(*git, "commit", "--no-gpg-sign", "--message", "All")
     site = install(f"git+{source.as_uri()}", tmp_path / "venv", CC="no-such-compiler")
     assert files_under(site) >= needed_files and not list(site.rglob("*.so"))
-    generate = ["-m", "allennlp_t5heads", "t5heads", "generate", tiny_checkpoint, "-"]
+    generate = ["-m", "allennlp", "t5heads", "generate", tiny_checkpoint, "-"]
     result = subprocess.run(
         [tmp_path / "venv" / "bin" / "python", *generate, "--choices", "Ein Hund"],
         input="A dog.\nThe dog.\n",

@@ -23,7 +23,7 @@ from allennlp_t5heads.checkpoints.torch_files import write_torch_file
 from allennlp_t5heads.checkpoints.weight_files import STILL_PACKED
 from allennlp_t5heads.checkpoints.weight_names import MODULE_PREFIX, with_aliases
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, Reads, leads_out, new_file
+from allennlp_t5heads.files import PathLike, Reads, leads_out, new_file, write_json
 from allennlp_t5heads.layers.lazy import entries_of
 
 WEIGHTS_FILE = "weights.th"
@@ -64,7 +64,7 @@ def _write_files(checkpoint: Checkpoint, folder: Path, destination: Path, precis
     else:
         weights, stored = narrowed(weights, precision), {"precision": precision}
         config["model"].update(stored)
-    bundle.write_json(folder / "config.json", checkpoint.task.stated_in(config))
+    write_json(folder / "config.json", checkpoint.task.stated_in(config))
     bundle.write_base_task(folder, checkpoint.task)
     Meta.new().to_file(folder / META_NAME)
     bundle.write_bundle(

@@ -2,11 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any, Dict, Mapping
+from typing import Any, Dict
 
 from allennlp_t5heads.checkpoints.location import Location
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, new_file, new_folder
+from allennlp_t5heads.files import PathLike, new_folder, write_json
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.task import FORMAT_2_DEFAULTS, Task
 from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
@@ -50,11 +50,6 @@ def read_base_task(location: Location) -> Task:
 
 def write_base_task(folder: Path, task: Task) -> None:
     write_json(folder / BASE_TASK, task.to_json())
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    with new_file(path, force=True) as temporary:
-        temporary.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def write_bundle(

@@ -77,7 +77,8 @@ class Checkpoint:
         """This checkpoint with the geometry and weights that `module` has now."""
         return self.replace(geometry=module.geometry, weights=weights_of(module))
 
-    def with_prefix(self, prefix: str) -> "Checkpoint":
+    def with_prefix(self, prefix: Optional[str]) -> "Checkpoint":
+        """None keeps its own."""
         return self.replace(task=self.task.updated({"source_prefix": prefix}))
 
 

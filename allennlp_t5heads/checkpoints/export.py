@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG
-from allennlp_t5heads.checkpoints.bundle import write_json
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.loading import ATTENTION_KEYS
 from allennlp_t5heads.checkpoints.location import Location
@@ -29,7 +28,7 @@ from allennlp_t5heads.checkpoints.weight_names import (
     their_name,
 )
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, Reads, new_folder
+from allennlp_t5heads.files import PathLike, Reads, new_folder, write_json
 from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.layers.lazy import Entries, LazyTensor, entries_of
 from allennlp_t5heads.layers.precision import FLOAT32_BYTES

@@ -1,6 +1,7 @@
 """Opening whatever a name stands for: a hub model, a folder, an archive or a run folder."""
 
 import copy
+import inspect
 import logging
 import os
 from contextlib import ExitStack, contextmanager, suppress
@@ -132,7 +133,7 @@ def _trained_model(
     weights = weights_file or get_weights_path(run.folder)
     model_class = Model.by_name(str(stored_config.as_block(config.params["model"]).get("type")))
     load: Any = getattr(model_class, "_load", Model._load)
-    if load.__module__ == "allennlp_t5heads.model":
+    if "predicts_on" in inspect.signature(load).parameters:
         return load(config.duplicate(), run.folder, weights, predicts_on=device)
     unpack_weights(Path(weights))
     if load.__module__ == Model.__module__:

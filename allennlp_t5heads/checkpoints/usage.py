@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any, Dict, Iterator, Optional
 
 from allennlp_t5heads.checkpoints.adapter import BASE_KEY, Adapter
-from allennlp_t5heads.checkpoints.bundle import FORMAT_VERSION, MANIFEST_NAME, write_json
+from allennlp_t5heads.checkpoints.bundle import FORMAT_VERSION, MANIFEST_NAME
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.source import EXPORTED_MODEL_KEYS
 from allennlp_t5heads.checkpoints.transformers_format import SEARCH_DEFAULTS
-from allennlp_t5heads.files import PathLike
+from allennlp_t5heads.files import PathLike, write_json
 from allennlp_t5heads.task import BEAM_SIZE, MAX_STEPS, SAMPLING, TRANSFORMERS_NAMES, Task
 
 logger = logging.getLogger(__name__)
 
-_TOKEN_IDS = ("pad_token_id", "eos_token_id", "decoder_start_token_id")
 # The keys of a `beam_search` block that generation_config.json gets, and their names there.
 _SEARCH_KEYS = {ours: theirs for theirs, ours in TRANSFORMERS_NAMES.items() if ours != "n_best"}
 _SEARCH_KEYS.update(zip(SAMPLING, SAMPLING))
@@ -62,7 +61,7 @@ def generate(text, **limit):
 
 def generation_config(checkpoint: Checkpoint) -> Dict[str, Any]:
     """The checkpoint's own settings, under those of its `beam_search` block."""
-    ids = {key: getattr(checkpoint.geometry, key) for key in _TOKEN_IDS}
+    ids = checkpoint.geometry.token_ids
     keys = {**ids, **checkpoint.generation, **_search_keys(checkpoint)}
     # With this key, transformers would take its settings from config.json instead.
     keys.pop("_from_model_config", None)

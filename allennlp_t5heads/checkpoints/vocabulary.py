@@ -14,16 +14,13 @@ from allennlp_t5heads.tokenization.extending import extend
 from allennlp_t5heads.tokenization.spec import SPACE
 from allennlp_t5heads.tokenization.trimming import needed_ids, restrict, used_ids
 
-_TOKEN_ID_KEYS = ("pad_token_id", "eos_token_id", "decoder_start_token_id")
-
 
 def trim(checkpoint: Checkpoint, used: Set[int], all_scripts: bool = True) -> Checkpoint:
     """The checkpoint with only these tokens, those of its task, and those that spell any word."""
     tokenizer, geometry, task = checkpoint.tokenizer, checkpoint.geometry, checkpoint.task
     used = used | used_ids(tokenizer, [*task.fixed_texts(), task.no_answer or ""])
-    model_ids = {key: getattr(geometry, key) for key in _TOKEN_ID_KEYS}
     settings = {key: value for key, value in checkpoint.generation.items() if _holds_ids(key)}
-    named = _ids_in([*model_ids.values(), *settings.values()])
+    named = _ids_in([*geometry.token_ids.values(), *settings.values()])
     # Some tokenizers end in sentinels that the model has no rows for.
     size = min(geometry.vocab_size, len(tokenizer))
     kept = sorted(i for i in needed_ids(tokenizer, used | named, all_scripts) if i < size)
@@ -33,7 +30,7 @@ def trim(checkpoint: Checkpoint, used: Set[int], all_scripts: bool = True) -> Ch
         checkpoint,
         len(kept),
         lambda _, table: table.read()[rows],
-        **_renumbered(model_ids, new_ids),
+        **_renumbered(geometry.token_ids, new_ids),
     )
     generation = {**checkpoint.generation, **_renumbered(settings, new_ids)}
     return trimmed.replace(tokenizer=restrict(tokenizer, kept), generation=generation)

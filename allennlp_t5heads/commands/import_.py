@@ -6,7 +6,7 @@ The archive needs no network, and works with `allennlp predict` and `allennlp ev
 import argparse
 from pathlib import Path
 
-from allennlp_t5heads.checkpoints import read_checkpoint, write_archive
+from allennlp_t5heads.checkpoints import write_archive
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.layers.precision import PRECISIONS
 from allennlp_t5heads.t5_module import find_module_class
@@ -27,8 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    checkpoint = read_checkpoint(args.model, lazy=True)
-    checkpoint = checkpoint if args.prefix is None else checkpoint.with_prefix(args.prefix)
+    checkpoint = options.read_model(args)
     # This names a missing or odd tensor.
     checkpoint.build(find_module_class(checkpoint.module_type), device="meta")
     write_archive(checkpoint, args.archive, args.force, precision=args.precision)

@@ -83,8 +83,7 @@ def print_report(args: argparse.Namespace, report: Mapping[str, Any], text: str)
 
 
 def read_model(args: argparse.Namespace) -> Checkpoint:
-    checkpoint = read_checkpoint(args.model, lazy=True)
-    return checkpoint if args.prefix is None else checkpoint.with_prefix(args.prefix)
+    return read_checkpoint(args.model, lazy=True).with_prefix(args.prefix)
 
 
 def add_split(parser: argparse.ArgumentParser) -> None:

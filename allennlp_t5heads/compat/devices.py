@@ -1,17 +1,13 @@
 """Whether this torch can use a GPU, and the settings that training on one needs."""
 
-import logging
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Iterator, Optional
 
 import torch
 from allennlp.common.checks import check_for_gpu
 from allennlp.common.util import int_to_device
 
-from allennlp_t5heads.errors import InputError
-
-logger = logging.getLogger(__name__)
+from allennlp_t5heads.errors import InputError, warn_once
 
 IS_CLASSIC = torch.__version__.startswith("1.")
 _REMEDY = (
@@ -44,21 +40,15 @@ def require_device(number: int) -> None:
 
 
 def chosen_device(number: Optional[int]) -> int:
-    """`number`, checked. None is the first GPU that works, or else the CPU."""
+    """None is the first GPU that works, or else the CPU."""
     if number is not None:
-        require_device(number)
         return number
     for number in range(torch.cuda.device_count()):
         obstacle = _obstacle(number)
         if obstacle is None:
             return number
-        _warn_once(obstacle)
+        warn_once(f"{obstacle} Training goes on without that GPU.")
     return -1
-
-
-@lru_cache(maxsize=None)
-def _warn_once(obstacle: str) -> None:
-    logger.warning("%s Training goes on without that GPU.", obstacle)
 
 
 @contextmanager

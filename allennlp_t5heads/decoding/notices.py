@@ -1,9 +1,8 @@
-"""What the user should hear about a search and its text."""
+"""What the user should hear about generated text."""
 
 import logging
 import re
 from collections import Counter
-from functools import lru_cache
 from typing import AbstractSet, Iterator, Sequence
 
 from allennlp_t5heads.decoding.jobs import Output, Request
@@ -23,11 +22,6 @@ _REMEDIES = {
     "repeating": "repeat themselves. Set no_repeat_ngram_size (--no-repeat-ngram-size) to 4 or so, "
     "or give the model shorter texts.",
 }
-
-
-@lru_cache(maxsize=None)
-def warn_once(message: str) -> None:
-    logger.warning(message)
 
 
 def problems_of(request: Request, output: Output) -> Iterator[str]:

@@ -5,11 +5,11 @@ from typing import Any, Optional
 from weakref import WeakKeyDictionary
 
 from allennlp_t5heads.decoding.module_runner import ModuleRunner
-from allennlp_t5heads.decoding.notices import warn_once
 from allennlp_t5heads.engine.library import Library, chosen_library
 from allennlp_t5heads.engine.native import Engine
 from allennlp_t5heads.engine.rows import Runner
 from allennlp_t5heads.engine.weights import Copies, UnsupportedError, Weights
+from allennlp_t5heads.errors import warn_once
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 
 _copies: "WeakKeyDictionary[EncoderDecoder, Copies]" = WeakKeyDictionary()

@@ -12,9 +12,8 @@ from allennlp.nn.beam_search import BeamSearch, FinalSequenceScorer
 from torch import Tensor
 
 from allennlp_t5heads.decoding.grammar_source import in_required_order
-from allennlp_t5heads.decoding.notices import warn_once
 from allennlp_t5heads.decoding.options import ALLENNLPS, OPTIONS, SearchOptions, refuse_unknown
-from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.errors import InputError, warn_once
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
 from allennlp_t5heads.task import SAMPLING, TRANSFORMERS_NAMES
 

@@ -1,16 +1,12 @@
 """The precisions that a model runs in. bfloat16 is `torch.autocast`, so any module follows it."""
 
-import logging
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import lru_cache
 from typing import Any, ContextManager, Iterator, Tuple
 
 import torch
 
 from allennlp_t5heads.compat import kernels
-from allennlp_t5heads.errors import InputError
-
-logger = logging.getLogger(__name__)
+from allennlp_t5heads.errors import InputError, warn_once
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 FLOAT32_BYTES = 4
@@ -21,15 +17,6 @@ def check_precision(precision: str) -> None:
         raise InputError(
             f"precision is {precision!r}, but must be one of {', '.join(PRECISIONS)}. "
             "There is no float16, because T5's activations overflow it."
-        )
-
-
-@lru_cache(maxsize=None)
-def _warn_once_if_slow(device: torch.device) -> None:
-    if not kernels.has_native_bfloat16(device):
-        logger.warning(
-            "This processor has no bfloat16 instructions that torch can use, so bfloat16 will be "
-            'about three times slower than float32. Set precision to "float32".'
         )
 
 
@@ -69,7 +56,11 @@ def multiplying_in(precision: str, device: torch.device, held: str = "float32") 
 
 
 def _autocast(device: torch.device) -> ContextManager[Any]:
-    _warn_once_if_slow(device)
+    if not kernels.has_native_bfloat16(device):
+        warn_once(
+            "This processor has no bfloat16 instructions that torch can use, so bfloat16 will be "
+            'about three times slower than float32. Set precision to "float32".'
+        )
     try:
         # No cache: a weight first cast without gradients would go on without them.
         return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)

@@ -3,9 +3,9 @@
 import logging
 import pkgutil
 import sys
+from importlib import import_module
 from importlib.util import find_spec
-from types import SimpleNamespace
-from typing import Any, Callable, List
+from typing import Any, Callable, List, Optional, Set
 
 from allennlp.common import Params, Registrable, plugins
 from allennlp.common.util import push_python_path
@@ -35,12 +35,32 @@ def _import_plugins_or_wait(stock: Callable) -> None:
         import_waiting_plugins()
 
 
+def _import_tree(name: str, exclude: Optional[Set[str]]) -> None:
+    """AllenNLP's own walk would run the working directory's data.py or checklist.py."""
+    # Where their library is installed, `allennlp.commands` has imported the checklists already.
+    if name not in {"allennlp.confidence_checks.task_checklists", *(exclude or ())}:
+        for child in pkgutil.iter_modules(getattr(import_module(name), "__path__", [])):
+            if not child.name.startswith(("_", "test")):
+                _import_tree(f"{name}.{child.name}", exclude)
+
+
+def _import_installed(stock: Callable, name: str, exclude: Optional[Set[str]] = None) -> None:
+    """allennlp-models fetches NLTK data for NarrativeQA on import, with no time limit."""
+    with lend("nltk.download", lambda *args, **kwargs: False):
+        _import_tree(name, exclude)
+
+
+def _import_own(stock: Callable, package_name: str, exclude: Optional[Set[str]] = None) -> None:
+    with push_python_path("."):
+        _import_tree(package_name, exclude)
+
+
 def _include_package(stock: Callable, name: str) -> None:
     package = name.partition(".")[0]
     with push_python_path("."):
         if not package or not (package in sys.modules or find_spec(package)):
             raise InputError(f"--include-package {name} is neither in this folder nor installed.")
-    stock(name)
+    _import_own(stock, name)
 
 
 def _pop_choice(
@@ -72,12 +92,6 @@ def _load_archive(stock: Callable, archive_file: PathLike, *args: Any, **kwargs:
     return stock(archive_file, *args, **kwargs)
 
 
-def _import_without_downloads(stock: Callable, *args: Any, **kwargs: Any) -> None:
-    """allennlp-models fetches NLTK data for NarrativeQA on import, with no time limit."""
-    with lend("nltk.download", lambda *args, **kwargs: False):
-        stock(*args, **kwargs)
-
-
 def _build_training(stock: Callable, cls: type, *args: Any, **keys: Any) -> Any:
     """Tells our reader whether it reads for training or for scoring, which AllenNLP does not.
 
@@ -106,9 +120,8 @@ patch("allennlp.commands.import_plugins", _import_plugins_or_wait)
 patch("allennlp.common.Registrable.resolve_class_name", stored_config.resolve_class_name)
 patch("allennlp.common.Params.pop_choice", _pop_choice)
 patch("allennlp.common.Registrable.resolve_class_name", _resolve_class_name)
-patch("allennlp.common.plugins.import_module_and_submodules", _import_without_downloads)
-# For a subpackage such as `data`, `walk_packages` would run the working directory's data.py.
-patch("allennlp.common.util.pkgutil", SimpleNamespace(walk_packages=pkgutil.iter_modules))
+patch("allennlp.common.plugins.import_module_and_submodules", _import_installed)
+patch("allennlp.common.util.import_module_and_submodules", _import_own)
 
 patch("allennlp.common.logging.prepare_global_logging", terminal.prepare_logging)
 patch("allennlp.common.Tqdm.tqdm", terminal.progress_bar)

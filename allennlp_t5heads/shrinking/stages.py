@@ -20,7 +20,7 @@ from allennlp_t5heads.data.pairs import Pair
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.evaluation import compare_models
-from allennlp_t5heads.files import new_file
+from allennlp_t5heads.files import write_json, write_whole
 from allennlp_t5heads.metrics.comparison import Comparison
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.shrinking import teaching
@@ -29,7 +29,7 @@ from allennlp_t5heads.surgery.examples import Examples, reader_of
 from allennlp_t5heads.surgery.resizing import check_head_sizes, with_head_sizes
 from allennlp_t5heads.surgery.thinning import Sizes, resize_layers
 from allennlp_t5heads.tokenization.trimming import is_trimmable, trimmable_model
-from allennlp_t5heads.training.launch import make_empty, train_run
+from allennlp_t5heads.training.launch import train_run
 from allennlp_t5heads.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -123,7 +123,9 @@ class Shrinking:
 
     def _prepare(self, recover: bool, force: bool) -> None:
         """Whatever can be refused is refused before the folder is emptied and the teacher asked."""
-        order, original = self.order, self._original()
+        order = self.order
+        original = read_checkpoint(order.model, lazy=True).with_prefix(order.prefix)
+        self._progress["parameters"] = original.num_parameters
         began, teacher = self._spent(), self._predictor(self._open(order.model))
         opening = self._spent() - began
         teacher.reader = reader_of(original, order.reader).for_prediction()
@@ -138,12 +140,12 @@ class Shrinking:
         self._require_same_data([*held_out, *validation, *sources])
         with self.run.locked():
             if not (recover or force):
-                make_empty(self.run.folder, force=False)  # only refuses a folder that is not empty
+                self.run.require_empty()
             if not recover:
                 self._begin(original, teacher, held_out, validation, opening)
             self._ask(teacher, sources)
             config = self._write_course(original, teacher, sources)
-            _write(self.run.folder / _CONFIG, json.dumps(config).encode())
+            write_json(self.run.folder / _CONFIG, config)
             self._save()
 
     def _require_same_data(self, pairs: List[Pair]) -> None:
@@ -169,7 +171,7 @@ class Shrinking:
             lessons += teaching.own_lessons(teacher.reader, [p for p in sources if p.references])
         student = self._student(original, teacher, checks, lessons)
         for name, own in {"validation": checks, "train": lessons}.items():
-            _write(self._paths[name], as_lines(teaching.renumbered(own, original, student)))
+            write_whole(self._paths[name], as_lines(teaching.renumbered(own, original, student)))
         seconds = max(self._left(), 1e-3)
         if seconds < 6 * order.minutes:
             logger.warning("Hardly any time is left to train in. Give more --minutes.")
@@ -235,9 +237,9 @@ class Shrinking:
         answers = 4 * (len(held_out) + timed) + 2 * len(validation)
         self._progress["closing"] = 8 * opening + answers / batch + 4 * timed / _SINGLY / one
         first_lines = as_lines(checks)
-        make_empty(self.run.folder, force=True)
-        _write(self._answers, first_lines)
-        _write(self._held_out, lines)
+        self.run.clear()
+        write_whole(self._answers, first_lines)
+        write_whole(self._held_out, lines)
         self._save(
             targets_are_outputs=uses_answers,
             deadline=self._spent() + _TEACHERS_SHARE * self._left(),
@@ -320,11 +322,6 @@ class Shrinking:
             remedy,
         )
 
-    def _original(self) -> Checkpoint:
-        checkpoint, prefix = read_checkpoint(self.order.model, lazy=True), self.order.prefix
-        self._progress["parameters"] = checkpoint.num_parameters
-        return checkpoint if prefix is None else checkpoint.with_prefix(prefix)
-
     def _open(self, name: Any, overrides: Optional[Dict[str, Any]] = None) -> Archive:
         """Without sampling, under which a model would not even agree with itself."""
         archive = open_model(name, self.order.devices[0], overrides or {})
@@ -351,7 +348,7 @@ class Shrinking:
 
     def _save(self, **news: Any) -> None:
         self._progress.update(news, seconds=self._spent())
-        _write(self.run.folder / _PROGRESS, json.dumps(self._progress, indent=2).encode())
+        write_json(self.run.folder / _PROGRESS, self._progress)
 
 
 def _metrics(teacher: T5HeadsPredictor) -> List[str]:
@@ -375,9 +372,3 @@ def best_remedy(passes: float, training_loss: float, validation_loss: float) -> 
     if passes > 1 and validation_loss > 1.5 * training_loss:
         return "sources"
     return "minutes" if passes < _MANY_PASSES else "size"
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with new_file(path, force=True) as temporary:
-        temporary.write_bytes(content)

@@ -22,16 +22,7 @@ def train_tokenizer(texts: Iterable[str], size: int, sentinels: int = 0) -> Text
     """At most `size` tokens by byte-pair encoding, which unlike unigram training is repeatable."""
     if size > MAX_SIZE:
         raise InputError(f"--size is {size:,}, but may be at most {MAX_SIZE:,}.")
-    backend = Tokenizer(models.BPE(unk_token=_UNKNOWN, fuse_unk=True))
-    # Only white space is tidied. NFKC, which T5 uses, would change "…" and Chinese punctuation.
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Replace(Regex(r"[ \t\r\n]+"), " "), normalizers.Strip()]
-    )
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Metaspace(), pre_tokenizers.Split(Regex(_RUN), "isolated")]
-    )
-    backend.decoder = decoders.Metaspace()
-
+    backend = _untrained()
     special = [*_SPECIAL_TOKENS, *(f"<extra_id_{n}>" for n in range(min(sentinels, size)))]
     trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=special, show_progress=False)
     backend.train_from_iterator(texts, trainer)
@@ -50,3 +41,16 @@ def train_tokenizer(texts: Iterable[str], size: int, sentinels: int = 0) -> Text
     stages = {name: portable(description[name]) for name in names}
     stages["post_processor"] = template([], _EOS, ids)
     return TextTokenizer(TokenizerSpec(stages, list(map(AddedToken, special))))
+
+
+def _untrained() -> Tokenizer:
+    backend = Tokenizer(models.BPE(unk_token=_UNKNOWN, fuse_unk=True))
+    # Only white space is tidied. NFKC, which T5 uses, would change "…" and Chinese punctuation.
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Replace(Regex(r"[ \t\r\n]+"), " "), normalizers.Strip()]
+    )
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Metaspace(), pre_tokenizers.Split(Regex(_RUN), "isolated")]
+    )
+    backend.decoder = decoders.Metaspace()
+    return backend

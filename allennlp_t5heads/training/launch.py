@@ -1,9 +1,7 @@
 """Starting a run, or going on with one, in a folder that no other run is using."""
 
 import hashlib
-import json
 import logging
-import os
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,8 +17,8 @@ from allennlp_t5heads.checkpoints.opening import read_task
 from allennlp_t5heads.checkpoints.stored_config import as_block
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, new_file
-from allennlp_t5heads.training.run_folder import LOCK, RunFolder
+from allennlp_t5heads.files import PathLike, write_json, write_whole
+from allennlp_t5heads.training.run_folder import RunFolder
 from allennlp_t5heads.training.sharding import check_sharding
 from allennlp_t5heads.training.stopping import signals_passed_on
 
@@ -54,25 +52,26 @@ def train_run(
         _inherit_max_steps(config.params, run.read_json("config.json") if recover else None)
         if not recover:
             _refuse_to_lose_task(config.params)
-            make_empty(run.folder, force)
+            if force:
+                run.clear()
+            run.require_empty()
         elif not _can_go_on(run, config.params):
             logger.info("This run has already finished.")
             return
         for name, content in (files or {}).items():
             path = run.folder / name
             if not path.exists():
-                with new_file(path) as temporary:  # A part of it would pass for other data.
-                    temporary.write_bytes(content)
+                write_whole(path, content)
             elif path.read_bytes() != content:
                 raise InputError(f"This run began with other data, in {path}. Start a new one.")
         _check_data(run, config.params)
         old_config, old_points = run.read_json("config.json"), run.points()
-        _write_json(run.folder / "config.json", config.params)
+        write_json(run.folder / "config.json", config.params)
         try:
             _train_in_ready_folder(config, run.folder, flags)
         except Exception as error:
             if recover and run.points() == old_points and not isinstance(error, SigTermReceived):
-                _write_json(run.folder / "config.json", old_config)
+                write_json(run.folder / "config.json", old_config)
             raise
 
 
@@ -116,16 +115,6 @@ def _train_in_ready_folder(config: Params, folder: Path, flags: Dict[str, Any]) 
         train_model(config, str(folder), recover=True, **flags)
 
 
-def make_empty(folder: Path, force: bool) -> None:
-    for entry in [entry for entry in folder.iterdir() if entry.name != LOCK]:
-        if not force:
-            raise InputError(
-                f"{folder} already exists and is not empty. Pass --recover to go on with its run, "
-                "or --force to delete it."
-            )
-        (shutil.rmtree if entry.is_dir() and not entry.is_symlink() else os.remove)(entry)
-
-
 def _can_go_on(run: RunFolder, config: Dict[str, Any]) -> bool:
     """False for a finished run whose training states have been deleted."""
     changed = list(_changed_keys(run.read_json("config.json"), config))
@@ -160,7 +149,7 @@ def _check_data(run: RunFolder, config: Dict[str, Any]) -> None:
     digests = {role: _digests(config, role) for role in ("train", "validation")}
     recorded = run.read_json(record.name) if run.points() else {}
     if not recorded:
-        return _write_json(record, digests)
+        return write_json(record, digests)
     train, validation = (
         ", ".join(sorted(dict(files.items() ^ recorded[role].items())))
         for role, files in digests.items()
@@ -185,8 +174,3 @@ def _digests(config: Dict[str, Any], role: str) -> Dict[str, str]:
                 digest.update(chunk)
         digests[str(path)] = digest.hexdigest()
     return digests
-
-
-def _write_json(path: Path, value: Any) -> None:
-    with new_file(path, force=True) as temporary:
-        temporary.write_text(json.dumps(value, indent=4), encoding="utf-8")

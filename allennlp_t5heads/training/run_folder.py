@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shutil
 import zipfile
 from contextlib import contextmanager, suppress
 from itertools import takewhile
@@ -59,6 +60,17 @@ class RunFolder:
             finally:
                 with suppress(OSError):
                     os.remove(self.folder / LOCK)
+
+    def require_empty(self) -> None:
+        if any(entry.name != LOCK for entry in self.folder.iterdir()):
+            raise InputError(
+                f"{self.folder} already exists and is not empty. Pass --recover to go on with its "
+                "run, or --force to delete it."
+            )
+
+    def clear(self) -> None:
+        for entry in set(self.folder.iterdir()) - {self.folder / LOCK}:
+            (shutil.rmtree if entry.is_dir() and not entry.is_symlink() else os.remove)(entry)
 
     def path(self, point: Point, kind: str = WEIGHTS) -> Path:
         return self.folder / f"{kind}_e{point.epochs}_b{point.batches}.th"

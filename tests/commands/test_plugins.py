@@ -10,6 +10,7 @@ from allennlp.common.plugins import import_plugins
 import allennlp_t5heads_deferral as deferral
 from support.commands import run_python
 
+SCRIPT = Path(sys.executable).with_name("allennlp")
 SLOW = {"spacy", "torchvision", "nltk", "peft", "transformers.modeling_utils", "allennlp_models.rc"}
 
 
@@ -20,22 +21,27 @@ def imported_by(result):
 
 def test_predict_leaves_the_slow_libraries_alone(tiny_archive, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"source": "Hello"}\n')
-    env, script = {"PYTHONPROFILEIMPORTTIME": 1}, Path(sys.executable).with_name("allennlp")
+    env = {"PYTHONPROFILEIMPORTTIME": 1}
     result = run_python(
-        script, "predict", tiny_archive, "in.jsonl", env=env, cwd=tmp_path, fresh=True
+        SCRIPT, "predict", tiny_archive, "in.jsonl", env=env, cwd=tmp_path, fresh=True
     )
     assert "torch" in imported_by(result) and not SLOW & imported_by(result)
     assert "predicted_text" in result.stdout
 
 
-def test_a_name_from_another_plugin_brings_it_in(allennlp_command, tiny_archive, pairs_file):
+def test_a_name_from_another_plugin_brings_it_in_and_no_file_of_the_working_directory(
+    tiny_archive, pairs_file, tmp_path
+):
+    for name in ("data", "lm", "checklist", "datasets", "conllu"):
+        (tmp_path / f"{name}.py").write_text("open('mark', 'w').close()")
     unused = {"type": "squad", "tokenizer": {"type": "whitespace"}}
     config = json.loads(tiny_archive.with_name("config.json").read_text())
     reader = {"type": "interleaving", "readers": {"a": config["dataset_reader"], "b": unused}}
     overrides = {"validation_dataset_reader": config["dataset_reader"], "dataset_reader": reader}
     arguments = ["evaluate", tiny_archive, pairs_file, "-o", json.dumps(overrides)]
-    result = allennlp_command(*arguments, fresh=True)
+    result = run_python(SCRIPT, *arguments, cwd=tmp_path, fresh=True)
     assert result.returncode == 0 and "perplexity" in result.stdout, result.stderr[-3000:]
+    assert not (tmp_path / "mark").exists()
 
 
 def test_a_stand_in_acts_as_the_real_thing_until_it_is_replaced(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import allennlp_t5heads
-from allennlp_t5heads.compat.devices import chosen_device, tensor_float_32
+from allennlp_t5heads.compat.devices import chosen_device, require_device, tensor_float_32
 from allennlp_t5heads.errors import InputError
 from support.runs import train
 from support.texts import PAIRS
@@ -58,7 +58,7 @@ def test_the_default_is_the_first_card_that_works(cards):
     cards[:] = "CUDA error: out of memory", None, None
     assert [chosen_device(number) for number in (None, -1, 2)] == [1, -1, 2]
     with pytest.raises(InputError, match="GPU 0 has no free memory"):
-        chosen_device(0)
+        require_device(0)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from support import engine_builds
 @pytest.mark.skipif(sys.platform != "linux", reason="gcc's sanitizers are preloaded as on Linux")
 def test_the_quickest_kernels_touch_only_their_own_memory(tmp_path):
     kernels = library.available()[0]
-    flags = "-O1 -shared -fPIC -fsanitize=address,undefined -fno-sanitize-recover=all "
+    flags = "-O0 -shared -fPIC -fsanitize=address,undefined -fno-sanitize-recover=all "
     path = engine_builds.build(
         kernels, tmp_path / "engine.so", flags + engine_builds.INSTRUCTIONS[kernels]
     )

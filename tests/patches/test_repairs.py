@@ -40,9 +40,9 @@ def test_a_huggingface_adamw_config_trains(run_allennlp, tiny_config, tmp_path):
     assert second["training_loss"] < first["training_loss"]
 
 
-def test_finding_plugins_runs_no_namesake_of_a_subpackage(tmp_path, monkeypatch):
+def test_including_a_package_runs_no_other_file_of_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("training", "checking"):
+    for name in ("training", "checking", "checklist"):
         (tmp_path / f"{name}.py").write_text("open('mark', 'w').close()")
     import_module_and_submodules("allennlp_t5heads")
     assert not (tmp_path / "mark").exists()

@@ -1,6 +1,7 @@
 """Training runs from the shipped configs, and what they leave in their folders."""
 
 import json
+import re
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 import torch
 
 from allennlp_t5heads.compat.serialization import load_tensors
-from support.commands import run_allennlp, start_allennlp
+from support.commands import allennlp_command, run_allennlp, start_allennlp
+from support.texts import PAIRS
 
 CONFIGS = Path(__file__).parents[2] / "training_configs"
 
@@ -34,6 +36,28 @@ def trained(run, *args, **kwargs):
     result = train(run, *args, **kwargs)
     assert result.returncode == 0, result.stderr[-3000:]
     return run
+
+
+def in_processes(run, model, data, overrides, *flags, config="distributed"):
+    """`trained`, in a process that may start others. It returns what that one printed."""
+    arguments = train_arguments(run, model, overrides, config)
+    result = allennlp_command(*arguments, *flags, env={"TRAIN": data, "DEV": data})
+    assert result.returncode == 0, result.stderr[-5000:]
+    # Neither torch's warnings nor AllenNLP's needless ones.
+    assert not re.search(r"\wWarning|local_rank|is not empty", result.stderr)
+    return result.stdout
+
+
+def alone(run, model, data, overrides):
+    """The run of `in_processes`, in this process."""
+    return trained(run, model, data, {**overrides, "distributed": None}, config="distributed")
+
+
+def uneven_pairs(folder, rows):
+    """A file whose targets differ much in length, so that processes get unequal counts."""
+    lines = [f"{en}\t{de * (1 + row % 3)}\n" for row, (en, de) in enumerate(PAIRS[:rows])]
+    (folder / "pairs.tsv").write_text("".join(lines), encoding="utf-8")
+    return folder / "pairs.tsv"
 
 
 @contextmanager

@@ -7,9 +7,14 @@ import pytest
 from allennlp.common.util import find_open_port
 
 from allennlp_t5heads.compat.serialization import load_tensors
-from support.commands import allennlp_command
-from support.runs import assert_same_weights, live_run, metrics_of, train_arguments, trained
-from support.texts import PAIRS
+from support.runs import (
+    alone,
+    assert_same_weights,
+    in_processes,
+    live_run,
+    metrics_of,
+    uneven_pairs,
+)
 
 GROUPS = [
     [[r"^t5\.decoder\.final"], {"requires_grad": False}],
@@ -30,29 +35,15 @@ WHOLE_BATCH = {
 
 @pytest.fixture(scope="module")
 def odd_pairs(tmp_path_factory):
-    """15 rows, where every other target is three times as long."""
-    path = tmp_path_factory.mktemp("odd") / "pairs.tsv"
-    rows = [f"{en}\t{de * (3 if row % 2 else 1)}\n" for row, (en, de) in enumerate(PAIRS[:15])]
-    path.write_text("".join(rows), encoding="utf-8")
-    return path
-
-
-def train_in_processes(run, model, data, overrides, *flags):
-    arguments = train_arguments(run, model, overrides, "distributed")
-    result = allennlp_command(*arguments, *flags, env={"TRAIN": data, "DEV": data})
-    assert result.returncode == 0, result.stderr[-3000:]
-    assert "local_rank" not in result.stderr and "is not empty" not in result.stderr
-    return run
+    return uneven_pairs(tmp_path_factory.mktemp("odd"), 15)
 
 
 @pytest.fixture(scope="module")
 def one_and_two(tmp_path_factory, tiny_checkpoint, odd_pairs):
     """The same run in one process, and in two."""
     folder = tmp_path_factory.mktemp("distributed")
-    train_in_processes(folder / "two", tiny_checkpoint, odd_pairs, WHOLE_BATCH)
-    alone = {**WHOLE_BATCH, "distributed": None}
-    trained(folder / "one", tiny_checkpoint, odd_pairs, alone, config="distributed")
-    return folder / "one", folder / "two"
+    in_processes(folder / "two", tiny_checkpoint, odd_pairs, WHOLE_BATCH)
+    return alone(folder / "one", tiny_checkpoint, odd_pairs, WHOLE_BATCH), folder / "two"
 
 
 def test_two_processes_take_the_steps_of_one(one_and_two):
@@ -83,7 +74,8 @@ def test_two_nodes_take_the_steps_of_one_process(one_and_two, tmp_path, tiny_che
 
     def node(rank):
         arguments = tiny_checkpoint, odd_pairs, overrides, "--node-rank", rank
-        return train_in_processes(tmp_path / str(rank), *arguments)
+        in_processes(tmp_path / str(rank), *arguments)
+        return tmp_path / str(rank)
 
     with ThreadPoolExecutor(2) as pool:
         for run in pool.map(node, (0, 1)):
@@ -95,7 +87,7 @@ def test_a_run_that_was_killed_while_first_reading_its_data_recovers(
     one_and_two, tmp_path, tiny_checkpoint, odd_pairs
 ):
     shutil.copy(one_and_two[1] / "config.json", tmp_path)
-    train_in_processes(tmp_path, tiny_checkpoint, odd_pairs, WHOLE_BATCH, "--recover")
+    in_processes(tmp_path, tiny_checkpoint, odd_pairs, WHOLE_BATCH, "--recover")
     assert_same_weights(tmp_path / "best.th", one_and_two[1] / "best.th")
 
 
@@ -125,8 +117,8 @@ def test_the_processes_share_the_rows_and_recover_exactly(tmp_path, tiny_checkpo
         "trainer.moving_average": {"type": "exponential"},
         "trainer.checkpointer.save_every_num_batches": 3,
     }
-    arguments = tiny_checkpoint, odd_pairs, overrides
-    whole = train_in_processes(tmp_path / "whole", *arguments)
+    whole, arguments = tmp_path / "whole", (tiny_checkpoint, odd_pairs, overrides)
+    in_processes(whole, *arguments)
     state = load_tensors(whole / "training_state_e1_b0.th")
     assert state["learning_rate_scheduler"]["steps"] == 4  # one process would take 8
 
@@ -134,7 +126,7 @@ def test_the_processes_share_the_rows_and_recover_exactly(tmp_path, tiny_checkpo
     run = shutil.copytree(whole, tmp_path / "killed")
     (run / "random_state_w1_e1_b0.th").unlink()
     (run / "best.th").unlink()
-    train_in_processes(run, *arguments, "--recover")
+    in_processes(run, *arguments, "--recover")
 
     for rank in (0, 1):
         log = (run / f"out_worker{rank}.log").read_text()

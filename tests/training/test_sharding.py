@@ -1,7 +1,6 @@
 """`t5heads_fsdp` over gloo, against the same runs without it."""
 
 import json
-import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -13,17 +12,16 @@ from torch.torch_version import TorchVersion
 
 from allennlp_t5heads.checkpoints import read_checkpoint
 from allennlp_t5heads.compat.serialization import load_tensors
-from support.commands import allennlp_command
 from support.runs import (
+    alone,
     assert_same_weights,
+    in_processes,
     live_run,
     metrics_of,
     names_in,
     train,
-    train_arguments,
-    trained,
+    uneven_pairs,
 )
-from support.texts import PAIRS
 
 # One step an epoch. Plain SGD, because Adam would hide a wrongly scaled gradient.
 WHOLE_BATCH = {
@@ -57,31 +55,15 @@ def sharded(processes, **keys):
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """7 rows, whose targets differ much in length."""
-    path = tmp_path_factory.mktemp("sharding") / "pairs.tsv"
-    rows = [f"{en}\t{de * (1 + row % 3)}\n" for row, (en, de) in enumerate(PAIRS[:7])]
-    path.write_text("".join(rows), encoding="utf-8")
-    return path
-
-
-def in_processes(run, model, data, overrides, *flags, config="distributed"):
-    arguments = train_arguments(run, model, overrides, config)
-    result = allennlp_command(*arguments, *flags, env={"TRAIN": data, "DEV": data})
-    assert result.returncode == 0, result.stderr[-5000:]
-    assert not re.search(r"\wWarning", result.stderr)  # none of torch's
-    return result
-
-
-def alone(run, model, data, overrides):
-    return trained(run, model, data, {**overrides, "distributed": None}, config="distributed")
+    return uneven_pairs(tmp_path_factory.mktemp("sharding"), 7)
 
 
 @pytest.fixture(scope="module")
 def one_and_three(tmp_path_factory, tiny_checkpoint, data):
     """Three processes divide no side of this model's matrices but one."""
     folder = tmp_path_factory.mktemp("three")
-    result = in_processes(folder / "three", tiny_checkpoint, data, {**EVERY_TERM, **sharded(3)})
-    return alone(folder / "one", tiny_checkpoint, data, EVERY_TERM), folder / "three", result.stdout
+    printed = in_processes(folder / "three", tiny_checkpoint, data, {**EVERY_TERM, **sharded(3)})
+    return alone(folder / "one", tiny_checkpoint, data, EVERY_TERM), folder / "three", printed
 
 
 def test_sharded_steps_are_those_of_one_process(one_and_three):
