@@ -1,20 +1,19 @@
 """Writing that loses nothing: to a temporary name first, and over old work only when asked.
 
-`reads` lists what the command reads: files, model or run folders, and stems of parallel files.
-None of that is replaced, even when forced. None, "-" and hub names may stand in the list.
+`reads` lists what the command reads: files, model or run folders, and "-" for standard input.
+None of that is replaced, even when forced. None and hub names may stand in the list.
 """
 
-import glob
 import itertools
 import json
 import logging
 import os
 import re
 import shutil
+import stat
 import tempfile
 from contextlib import contextmanager, suppress
 from errno import EEXIST, ENOTDIR, ENOTEMPTY
-from fnmatch import fnmatch
 from pathlib import Path, PureWindowsPath
 from typing import Any, Iterable, Iterator, Optional, Tuple, Union
 
@@ -35,16 +34,18 @@ _SHARD_FILE = re.compile(
     r"(pytorch_)?model(-\d+-of-\d+\.(safetensors|bin)|\.(safetensors|bin)\.index\.json)"
 )
 # What else a model or run folder is read for. Its other files, such as earlier outputs, are not.
-_MODEL_PATTERNS = (
-    "*.safetensors *.bin *.index.json *.th model.tar.gz meta.json vocabulary/*".split()
-)
-_NEVER_PARALLEL_TEXT = (".html", ".pdf", ".png", ".svg", ".tar.gz")
+_MODEL_PATTERNS = "*.safetensors *.bin *.index.json *.th model.tar.gz meta.json vocabulary/**/*"
 
 NO_ROOM = "the disk is full, or a quota or file size limit was reached. Free some space."
 # torch and safetensors raise errors of their own, with no errno.
 _NO_ROOM_TEXTS = re.compile(
     "No space left|File too large|quota exceeded|PytorchStreamWriter failed writing|unexpected pos "
 )
+
+
+def user_path(name: PathLike) -> Path:
+    """A shell leaves ~ as it is in --output=~/name, and so does Python."""
+    return Path(os.path.expanduser(name))
 
 
 @contextmanager
@@ -60,13 +61,19 @@ def new_file(
     If it fails, `keep_unfinished` saves whatever was written as NAME.partial. Unlike `force`,
     `replace_old` replaces only the file that is there now, and none that is written meanwhile.
     """
-    path, name, old = Path(path), Path(path).name, _stamp(path)
+    path = user_path(path)
+    name, old = path.name, _stamp(path)
     if old and not path.is_file():
         kind = "a folder" if path.is_dir() else "not an ordinary file"
         raise InputError(f"{path} is {kind}. Give the name of a file to write.")
-    if old:
-        refuse_to_overwrite(path, reads)
-        _require_force(path, force or replace_old)
+    if old and any(map(path.samefile, _inputs(reads))):
+        raise InputError(
+            f"{path} is an input of this command, so it cannot be the output too. "
+            "Give another name."
+        )
+    if old and replace_old and not path.stat().st_mode & stat.S_IWUSR:
+        raise InputError(f"{path} is write-protected. Give another name, or delete it first.")
+    _require_force(path, force or replace_old or not old)
     path = path.resolve() if path.is_symlink() else path
     with _staging_area(path) as staging:
         result = staging / name
@@ -88,11 +95,8 @@ def new_file(
 @contextmanager
 def new_folder(path: PathLike, force: bool = False, reads: Reads = ()) -> Iterator[Path]:
     """Yield an empty temporary folder, which becomes `path` if the block succeeds."""
-    path = Path(path).resolve()
-    if path in (Path.cwd(), *Path.cwd().parents):
-        raise InputError(f"{path} holds the working directory. Give the name of a new folder.")
-    for source in filter(None, reads):
-        refuse_to_replace(source, path)
+    path = user_path(path).resolve()
+    refuse_to_replace(path, reads)
     _check_folder(path, force)
     with _staging_area(path) as staging:
         (staging / "new").mkdir()
@@ -115,23 +119,17 @@ def write_json(path: PathLike, value: Any) -> None:
     write_whole(path, json.dumps(value, indent=2).encode() + b"\n")
 
 
-def refuse_to_overwrite(file: PathLike, reads: Reads) -> None:
-    sources = (Path(source).expanduser() for source in reads if source)
-    if os.path.exists(file) and any(_belongs_to(Path(file), source) for source in sources):
-        raise InputError(
-            f"{file} is an input of this command, so it cannot be the output too. "
-            "Give another name."
-        )
-
-
-def refuse_to_replace(source: PathLike, folder: PathLike) -> None:
-    """Refuse to replace `folder` if it is `source` or holds it."""
-    resolved = Path(source).expanduser().resolve()
-    if resolved.exists() and Path(folder).resolve() in (resolved, *resolved.parents):
-        raise InputError(
-            f"{folder} holds the model itself or another input ({source}). "
-            "Give the name of a new folder."
-        )
+def refuse_to_replace(folder: Path, reads: Reads) -> None:
+    """Refuse to replace `folder` if an input lies in it, or is reached by way of it."""
+    if folder.resolve() in (Path.cwd(), *Path.cwd().parents):
+        raise InputError(f"{folder} holds the working directory. Give the name of a new folder.")
+    for source in _inputs(reads):
+        ways = [source, *Path(os.path.abspath(source)).parents, *source.resolve().parents]
+        if folder.exists() and any(folder.samefile(way) for way in ways if way.exists()):
+            raise InputError(
+                f"{folder} holds the model itself or another input ({source}). "
+                "Give the name of a new folder."
+            )
 
 
 def leads_out(name: str) -> bool:
@@ -147,18 +145,12 @@ def lacks_room(error: Optional[BaseException]) -> bool:
     return bool(_NO_ROOM_TEXTS.search(str(error))) or lacks_room(error.__context__)
 
 
-def _belongs_to(file: Path, source: Path) -> bool:
-    """Whether reading `source` may read the existing `file`."""
-    if source.is_dir():
-        patterns = (*_MODEL_FILES, *_MODEL_PATTERNS)
-        names = [os.path.relpath(file, source), os.path.relpath(file.resolve(), source.resolve())]
-        inside = [name for name in names if not name.startswith(os.pardir)]
-        return any(fnmatch(name, pattern) for name in inside for pattern in patterns)
-    if source.exists():
-        return file.samefile(source)
-    parallel = glob.glob(glob.escape(str(source)) + ".*")
-    texts = [name for name in parallel if not name.endswith(_NEVER_PARALLEL_TEXT)]
-    return len(texts) > 1 and any(map(file.samefile, texts))
+def _inputs(reads: Reads) -> Iterator[Path]:
+    """Those that exist, and after a model's folder its files, which may be links to elsewhere."""
+    for name in filter(None, reads):
+        source = user_path("/dev/stdin" if name == "-" else name)
+        patterns = (*_MODEL_FILES, *_MODEL_PATTERNS.split()) if os.path.isdir(source) else ()
+        yield from filter(os.path.exists, itertools.chain([source], *map(source.glob, patterns)))
 
 
 def _stamp(path: PathLike) -> Optional[Tuple[int, int, int]]:

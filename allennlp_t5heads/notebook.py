@@ -19,7 +19,7 @@ from allennlp_t5heads.compat.devices import chosen_device
 from allennlp_t5heads.data.frames import frame_rows, is_dataset, is_frame, plain_fields
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike
+from allennlp_t5heads.files import PathLike, user_path
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.training.launch import train_run
 
@@ -44,7 +44,7 @@ def train(
     `arguments` are those of t5heads.libsonnet, and the reader's keys. `overrides` are as for -o.
     """
     reader = {key: arguments.pop(key) for key in list(arguments) if key in _READER_KEYS}
-    files, stored = {}, {}
+    folder, files, stored = user_path(folder), {}, {}
     for name, data, key in ("train", train, "train"), ("dev", dev, "validation"):
         is_path = data is None or isinstance(data, (str, os.PathLike))
         is_path |= type(data) is dict and all(isinstance(p, (str, Path)) for p in data.values())

@@ -70,7 +70,7 @@ def inputs(tmp_path, monkeypatch):
         (tmp_path / name).write_text("old")
     (tmp_path / "run/vocabulary/.t5heads/geometry.json").write_text("old")
     (tmp_path / "link.txt").symlink_to("in.txt")
-    return ["in.txt", "par", "run", "t5", "-", None]
+    return ["in.txt", "par.de", "run", "t5", "-", None]
 
 
 @pytest.mark.parametrize(

@@ -47,10 +47,15 @@ def test_a_frames_columns_are_named_as_a_tables_are(predictor, tiny_checkpoint):
         predictor.generate(datasets.DatasetDict(test=datasets.Dataset.from_pandas(frame)))
 
 
-def test_train_writes_a_run_that_the_command_goes_on_with(tiny_checkpoint, tmp_path, run_allennlp):
+def test_train_writes_a_run_that_the_command_goes_on_with(
+    tiny_checkpoint, tmp_path, run_allennlp, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
     run, handlers = tmp_path / "run", list(logging.getLogger().handlers)
     frame = pandas.DataFrame(PAIRS, columns=["source", "target"])
-    tuned = allennlp_t5heads.train(tiny_checkpoint, PAIRS, frame, run, prefix="größer: ", **QUICK)
+    tuned = allennlp_t5heads.train(
+        tiny_checkpoint, PAIRS, frame, "~/run", prefix="größer: ", **QUICK
+    )
     assert logging.getLogger().handlers == handlers
     assert tuned.reader.task == read_checkpoint(run).task
     assert read_checkpoint(run).task.source_prefix == "größer: "

@@ -1,6 +1,7 @@
 """Whatever runs a model keeps its tensors on the model's device, and gives the CPU's results."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -259,7 +260,7 @@ def test_a_model_that_has_searched_can_move():
 
 COMMANDS = [
     "evaluate {model} {pairs} -o {one_batch}",
-    "predict {model} {pairs} --use-dataset-reader --batch-size 4 --silent --output-file {output}",
+    "predict {model} {pairs} --use-dataset-reader --batch-size 4",
     "t5heads attention {model} --source Good --output {output}.html",
     "t5heads compare {model} {model} {pairs} --samples 100",
     "t5heads exposure {model} {pairs} --json",
@@ -272,16 +273,27 @@ COMMANDS = [
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.split(" {")[0])
-def test_command_runs_on_the_device(command, run_allennlp, tmp_path):
+def test_a_command_prints_what_it_prints_on_the_cpu(command, run_allennlp, tmp_path):
     files = {name: tmp_path / f"{name}.tsv" for name in ("pairs", "sources")}
     files["pairs"].write_text("".join(f"{s}\t{t}\n" for s, t in zip(SOURCES, TARGETS)))
     files["sources"].write_text("\n".join(SOURCES))
     paths = {**files, "model": ARCHIVE, "output": tmp_path / "output"}
     paths["one_batch"] = json.dumps({"data_loader.batches_per_epoch": 1})
+
+    def printed(cuda_device):
+        """Its words and its numbers."""
+        words = [word.format(**paths) for word in command.split()]
+        result = run_allennlp(*words, "--cuda-device", cuda_device)
+        assert result.returncode == 0, result.stderr[-3000:]
+        for output in tmp_path.glob("output*"):
+            output.unlink()
+        parts = re.split(r"(-?\d+(?:\.\d+)?(?:e-?\d+)?)", result.stdout)
+        return "".join(parts[::2]).split(), list(map(float, parts[1::2]))
+
     with second_device() as device:
-        result = run_allennlp(*(w.format(**paths) for w in command.split()), "--cuda-device", 0)
-    assert result.returncode == 0, result.stderr[-3000:]
+        words, numbers = printed(0)
     assert_ran_on(device)
+    assert words + numbers and printed(-1) == (words, pytest.approx(numbers, rel=1e-3, abs=1e-4))
 
 
 @pytest.mark.parametrize("verb", ["prune --fraction 0.2", "resize --head-size 3"])

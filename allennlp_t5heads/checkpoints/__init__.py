@@ -6,7 +6,6 @@ from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.export import write_adapter, write_folder
 from allennlp_t5heads.checkpoints.opening import (
     archive_run,
-    inputs_of,
     open_model,
     open_source,
     read_checkpoint,

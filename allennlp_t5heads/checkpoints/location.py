@@ -127,10 +127,10 @@ def portable_name(name: str, folder: Path) -> str:
     if not os.path.isabs(name):
         return name
     path, folder = Path(name).resolve(), folder.resolve()
-    if folder.parts[:2] != path.parts[:2]:  # The way there would spell out the whole path.
+    way = Path(os.path.relpath(path, folder)) if folder.parts[:2] == path.parts[:2] else None
+    if way is None or Path.home().name in way.parts:  # It would tell the whole path, or the user.
         return f"./{path.name}"
-    way = Path(os.path.relpath(path, folder)).as_posix()
-    return way if way.startswith("..") else f"./{way}"
+    return way.as_posix() if way.parts[:1] == ("..",) else f"./{way.as_posix()}"
 
 
 def without_fetching(name: str) -> str:

@@ -56,16 +56,6 @@ def read_task(name: PathLike) -> Task:
         return source.task
 
 
-def inputs_of(name: PathLike) -> List[str]:
-    """A model and the bases that it is read with, none of which an output may replace."""
-    # Opening it will say what is wrong, and a model on the hub has no base on this machine.
-    with suppress(InputError):
-        if Path(name).expanduser().exists():
-            with open_source(name, with_weights=False) as source:
-                return source.inputs
-    return [os.fspath(name)]
-
-
 def open_model(
     name: PathLike,
     cuda_device: int = -1,
@@ -125,11 +115,6 @@ def _readers(config: Params, folder: Optional[str]) -> Tuple[DatasetReader, Data
 def _trained_model(
     config: Params, run: Location, weights_file: Optional[str], device: Any
 ) -> Model:
-    for file in run.folder.glob("vocabulary/*"):  # AllenNLP reads each, and may empty the lock.
-        if not run.owns(file):
-            raise InputError(
-                f"{run.name} has a link in place of vocabulary/{file.name}. Put the file there."
-            )
     weights = weights_file or get_weights_path(run.folder)
     model_class = Model.by_name(str(stored_config.as_block(config.params["model"]).get("type")))
     load: Any = getattr(model_class, "_load", Model._load)
@@ -189,7 +174,10 @@ def _source_at(
     depth: int = 0,
 ) -> Source:
     name, model = location.name, _allennlp_model(location)
-    inputs = [name, str(location.folder)]
+    inputs: List[str] = []  # those of its bases
+    is_bundled = bundle.has_bundle(location.folder) and (model or not location.has("config.json"))
+    if is_bundled or model is not None:
+        _refuse_links(location)
 
     def open_base(reason: str, base: Any, with_weights: bool = False) -> Source:
         try:
@@ -203,9 +191,12 @@ def _source_at(
         return found
 
     source: Source
-    if bundle.has_bundle(location.folder) and (model or not location.has("config.json")):
+    if is_bundled:
         reason = "holds only an adapter, so unlike its model.tar.gz it needs its base model"
         source = sources.BundledSource(location, lambda base: open_base(reason, base, True))
+        if os.path.exists(base := adapter.base_name(source.lora)):
+            with suppress(InputError):  # only to learn the base's own inputs
+                open_base(reason, base)
     elif model is None and location.has(ADAPTER_CONFIG):
         source = _adapter_source(
             location, lambda reason, base: open_base(reason, base, with_weights)
@@ -226,9 +217,19 @@ def _source_at(
         raise OtherModelError(
             f"{name} is an AllenNLP model of type {model.get('type')!r}, not a T5."
         )
-    inputs.extend(source.inputs)
-    source.inputs = inputs  # the same list, since a LoRA run opens its base only when it is read
+    source.inputs += inputs
     return source
+
+
+def _refuse_links(run: Location) -> None:
+    """What is behind one would be packed. AllenNLP would also empty it, in place of its lock."""
+    own = (run.folder / name for name in ("config.json", "vocabulary", *_RUN_WEIGHTS))
+    for file in (*own, *run.folder.glob("vocabulary/**/*")):
+        if not run.owns(file):
+            raise InputError(
+                f"{run.name} has a link in place of {file.relative_to(run.folder)}, which leads "
+                "out of the folder. If you trust it, put a copy there."
+            )
 
 
 def _adapter_source(location: Location, open_base: Callable[[str, str], Source]) -> Source:

@@ -35,7 +35,7 @@ from allennlp_t5heads.checkpoints.weight_names import (
     without_aliases,
 )
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, leads_out
+from allennlp_t5heads.files import PathLike, leads_out, user_path
 from allennlp_t5heads.geometry import Geometry
 from allennlp_t5heads.layers.lazy import Entries, LazyWeights
 from allennlp_t5heads.task import MAX_STEPS, Task
@@ -111,7 +111,7 @@ class Source(abc.ABC):
             generation=self.generation,
             task=self.task,
             files=self._files() if files else {},
-            inputs=tuple(map(os.path.abspath, self.inputs)),
+            inputs=tuple(os.path.abspath(user_path(name)) for name in self.inputs),
             **self.read_weights(path, overridden)._asdict(),
         )
 
@@ -162,9 +162,12 @@ class PublishedSource(Source):
         if not self.location.has(GENERATION_FILE):
             return transformers_format.generation_in(self._config_json) if self.has_geometry else {}
         keys = self.location.read_json(GENERATION_FILE)
-        is_generation = {"eos_token_id", *transformers_format.SEARCH_DEFAULTS} & keys.keys()
-        if not is_generation and not self.location.owns(self.location.folder / GENERATION_FILE):
-            raise InputError(f"{self.name}: {GENERATION_FILE} links to some other file. Remove it.")
+        is_linked = not self.location.owns(self.location.folder / GENERATION_FILE)
+        if is_linked and not transformers_format.is_only_generation(keys):
+            raise InputError(
+                f"{self.name}: {GENERATION_FILE} links to some other file, or one that holds "
+                "texts. Remove it, or if you trust it, put a copy there."
+            )
         own_limit = (self.config["model"]["beam_search"] or {}).get("max_steps", MAX_STEPS)
         if self._is_export and keys.get("max_new_tokens") == own_limit:
             del keys["max_new_tokens"]  # It only tells transformers what our search does anyway.
@@ -272,7 +275,9 @@ class BundledSource(TrainedSource):
         self.lora, self._open_base = manifest.get("lora") or {}, lru_cache(None)(open_base)
         if self.lora:
             self.lora[BASE_KEY] = self._found(self.lora.get(BASE_KEY), "model_name")
-            self.inputs.append(self.lora[BASE_KEY])
+            stored_path = self.lora.get("base", {}).get("weights_path")
+            self._base_weights = self._found(stored_path, "weights_path")
+            self.inputs += filter(None, [self.lora[BASE_KEY], self._base_weights])
 
     def _found(self, stored: Optional[str], key: str) -> Any:
         """A run that has moved away from its base may still name it whole in its config."""
@@ -286,9 +291,7 @@ class BundledSource(TrainedSource):
 
     def _frozen_weights(self) -> Entries:
         base = self._open_base(adapter.base_name(self.lora))
-        path = self._found(self.lora["base"]["weights_path"], "weights_path")
-        self.inputs += filter(None, [path])
-        tensors = base.read_weights(path).weights.entries
+        tensors = base.read_weights(self._base_weights).weights.entries
         adapter.require_same_base(tensors, self.lora, self.name)
         return tensors
 

@@ -9,6 +9,7 @@ import re
 import sys
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Callable, Collection, Dict, Iterator, Mapping, NamedTuple, Optional, Tuple
 
@@ -25,7 +26,7 @@ from allennlp_t5heads.task import READERS
 
 # AllenNLP's parts of these kinds open files and addresses, so a T5 gets only those that it can use.
 _OPENING_KINDS = (Model, DatasetReader, Tokenizer, TokenIndexer)
-_PARTS_OF_A_T5 = """t5 seq2seq cnn_dm interleaving sharded multitask multitask_shim single_id
+_PARTS_OF_A_T5 = """seq2seq cnn_dm interleaving sharded multitask multitask_shim single_id
     pretrained_transformer pretrained_transformer_mismatched whitespace just_spaces""".split()
 _NAMES_A_PLACE = re.compile(
     r"^model\.vocab$|\.(_pretrained|serialization_dir|saved_weights|predicts_on|trust_remote_code)$"
@@ -34,10 +35,11 @@ _NAMES_A_PLACE = re.compile(
 # Another kind of model may have any parts, so only a key's name and its text can tell.
 _NAMES_A_FILE = re.compile(r"[._](file|filename|path|dir|directory|folder)s?(\.\d+)?$")
 _NAMES_NO_FILE = re.compile(r"\.type$|namespace$|^model\.archive_file$")
+_SPACY_PIPELINE = re.compile(r"[a-z]{2,3}_\w+_(sm|md|lg|trf)")
 _EVALUATION = ("data_loader", "validation_data_loader", "evaluation")
 # No other key is touched, since a user's own part may need its file again.
 _LOCAL_PATH = re.compile(
-    r"^model\.(model_name|weights_path)$|^\w*dataset_reader\..*model_name$"
+    r"^model\.(model_name|weights_path)$|^\w*dataset_reader\..*(model_name|cache_dir)$"
     r"|^(?!model\.|\w*dataset_reader\.).*(path|file|dir|model_name|transformers|include_in)"
 )
 
@@ -62,6 +64,13 @@ def only_registered_parts(origin: str, given: Any = None, is_t5: bool = False) -
             f"{origin} names a file that holds objects other than tensors, which could run code. "
             "If you trust it, load it yourself and save only its state dict."
         ) from error
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise InputError(
+            f"{origin} names a model or tokenizer that brings code of its own. If you trust it, "
+            "set its trust_remote_code with an override (-o)."
+        ) from error
     finally:
         _guards.reset(token)
 
@@ -81,8 +90,8 @@ def resolve_class_name(stock: Callable, cls: type, name: str) -> Tuple[type, Opt
         raise InputError(f"{guards[0].origin} names {name}, which is not a {cls.__name__}.")
     package = found.__module__.partition(".")[0]
     if any(guard.is_t5 for guard in guards) and issubclass(cls, _OPENING_KINDS):
-        is_needed = name in _PARTS_OF_A_T5 or _is_included(f"{package}.")
-        if package in ("allennlp", "allennlp_models") and not is_needed:
+        is_needed = name in (["t5"] if issubclass(cls, Model) else _PARTS_OF_A_T5)
+        if package in ("allennlp", "allennlp_models") and not (is_needed or _is_included(package)):
             raise InputError(
                 f"{guards[0].origin} names the {cls.__name__} {name!r}, which is no part of a T5 "
                 f"and may open other files. If you trust it, add --include-package {package}."
@@ -95,12 +104,27 @@ def load_only_tensors(stock: Callable, *args: Any, **keys: Any) -> Any:
     return stock(*args, **({"pickle_module": TENSOR_PICKLE, **keys} if _guards.get() else keys))
 
 
+def ask_about_code(stock: None, question: str) -> str:
+    """transformers would ask whether to run a model's code, and take the data for an answer."""
+    return "no" if _guards.get() else input(question)
+
+
+def download_spacy(stock: Callable, name: str) -> None:
+    """AllenNLP would have pip install whatever pipeline a tokenizer names."""
+    for guard in _guards.get():
+        raise InputError(
+            f"{guard.origin} needs the spaCy pipeline {name!r}, which is not installed. If you "
+            "trust it, install it with `python -m spacy download`."
+        )
+    stock(name)
+
+
 def _is_included(name: str) -> bool:
     """Read from the command line, which a training process inherits."""
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--include-package", action="append", nargs="?", default=[])
     packages = parser.parse_known_args(sys.argv[1:])[0].include_package
-    return name.startswith(tuple(f"{package}." for package in packages))
+    return f"{name}.".startswith(tuple(f"{package}." for package in packages))
 
 
 def check_keys(
@@ -131,6 +155,8 @@ def _reaches_out(name: str, value: Any) -> bool:
         return True
     if not isinstance(value, str) or _NAMES_NO_FILE.search(name):
         return False
+    if name.endswith(".language") and value.isidentifier() and find_spec(value):
+        return not _SPACY_PIPELINE.fullmatch(value)  # spaCy imports any package of that name.
     path = os.path.expanduser(value)
     if name.endswith("model_name") and os.path.isfile(os.path.join(path, "config.json")):
         return False
@@ -142,13 +168,11 @@ def point_at(run: Location, config: Dict[str, Any]) -> None:
     """Have a trained T5 and its readers look up no name, where it has a tokenizer of its own."""
     bundle = run.folder / BUNDLE_FOLDER
     for block, key, name in _entries({key: config.get(key) for key in READERS}):
-        if key == "model_name" and isinstance(block[key], str) and ".target_labels." not in name:
+        is_label = name.endswith(".target_labels.model_name") and "type" not in block
+        if key == "model_name" and isinstance(block[key], str) and not is_label:
             is_stock = str(block.get("type")).startswith("pretrained_transformer")
             own = str(bundle) if is_stock else run.name
             block[key] = own if bundle.is_dir() else without_fetching(block[key])
-            if is_stock:  # or transformers would offer to run the code that a tokenizer names
-                options = block.get("tokenizer_kwargs") or {}
-                block["tokenizer_kwargs"] = {**options, "trust_remote_code": False}
     if "model_name" in config["model"] and (bundle.is_dir() or config["model"]["type"] != "t5"):
         config["model"]["model_name"] = run.name
 

@@ -1,5 +1,6 @@
 """A transformers config.json: the geometry that it declares, and how its weights correct that."""
 
+import json
 import re
 from typing import Any, Collection, Dict, List, Optional, Tuple
 
@@ -89,6 +90,12 @@ def declared_geometry(config: Dict[str, Any], origin: str) -> Geometry:
     except InputError as error:
         reason = re.sub(r"module\.(\w+)", lambda m: CONFIG_KEYS.get(m[1], m[1]), error.message)
         raise InputError(f"{origin}: in config.json, {reason}") from error
+
+
+def is_only_generation(keys: Dict[str, Any]) -> bool:
+    """Whether it has settings for a search, and no text that could be a secret."""
+    values = [value for key, value in keys.items() if key != "transformers_version"]
+    return bool({"eos_token_id", *SEARCH_DEFAULTS} & keys.keys()) and '"' not in json.dumps(values)
 
 
 def generation_in(config: Dict[str, Any]) -> Dict[str, Any]:

@@ -8,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Callable, ContextManager, List, Optional, Tuple
 
-from allennlp_t5heads.checkpoints import inputs_of
 from allennlp_t5heads.commands import options
+from allennlp_t5heads.commands.inputs import inputs_of
 from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import Reads, new_file
+from allennlp_t5heads.files import Reads, new_file, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def add_measuring(parser: argparse.ArgumentParser) -> None:
 
 
 def add_plot(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
+    parser.add_argument("--plot", type=user_path, metavar="FILE", help="draw a .png, .svg or .pdf")
 
 
 def claim_plot(args: argparse.Namespace, reads: Reads) -> ContextManager[Optional[Path]]:
@@ -46,7 +46,7 @@ def claim_plot(args: argparse.Namespace, reads: Reads) -> ContextManager[Optiona
 def measure_and_report(
     args: argparse.Namespace, measure: Callable, table: Callable[[Any], str], figure: Callable
 ) -> None:
-    with claim_plot(args, [*inputs_of(args.model), args.data]) as plot:
+    with claim_plot(args, inputs_of(args.model, args.data)) as plot:
         predictor = options.load_predictor(args)
         sources, targets = _read_ids(predictor.reader, args.data, args.max_pairs)
         result = measure(predictor.model.t5, sources, targets, args.batch_size)

@@ -8,10 +8,10 @@ import argparse
 from pathlib import Path
 
 from allennlp_t5heads.analysis.attention_page import attention_page
-from allennlp_t5heads.checkpoints import inputs_of
 from allennlp_t5heads.commands import options
+from allennlp_t5heads.commands.inputs import inputs_of
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import new_file
+from allennlp_t5heads.files import new_file, user_path
 from allennlp_t5heads.geometry import SITES
 
 
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--source", required=True, metavar="TEXT", help="the model's input")
     parser.add_argument("--target", metavar="TEXT", help="its output (default: generate one)")
     parser.add_argument(
-        "--output", required=True, type=Path, metavar="FILE", help="an .html or .png file to write"
+        "--output", required=True, type=user_path, metavar="FILE", help="the .html or .png to write"
     )
     parser.add_argument("--site", choices=SITES, default="cross", help="which attention to show")
     parser.add_argument(

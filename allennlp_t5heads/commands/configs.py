@@ -6,11 +6,11 @@ from pathlib import Path
 
 from allennlp_t5heads.commands.options import add_force
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import new_file
+from allennlp_t5heads.files import new_file, user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER", type=Path, help="such as training_configs")
+    parser.add_argument("folder", metavar="FOLDER", type=user_path, help="such as training_configs")
     add_force(parser)
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import sys
-from typing import Any, Callable, NoReturn, Optional
+from typing import Any, Callable, Optional
 
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import SigTermReceived
@@ -50,10 +50,10 @@ def main(stock: Callable, prog: Optional[str] = None) -> None:
         sys.exit(f"{command}: error: {message}")
 
 
-def _stop_on_hangup(number: int, frame: Any) -> NoReturn:
+def _stop_on_hangup(number: int, frame: Any) -> None:
     """A closed terminal stops a command as SIGTERM does."""
-    signal.signal(number, signal.SIG_IGN)  # The shell sends one, and the kernel another.
-    raise SigTermReceived(number)
+    if not isinstance(sys.exc_info()[1], SigTermReceived):  # Shell and kernel each send one.
+        raise SigTermReceived(number)
 
 
 def describe_mistake(error: Exception) -> Optional[str]:

@@ -1,16 +1,16 @@
 """Write a folder that transformers loads as a model and a tokenizer."""
 
 import argparse
-from pathlib import Path
 
 from allennlp_t5heads.checkpoints import read_checkpoint, write_adapter, write_folder
 from allennlp_t5heads.commands import options
+from allennlp_t5heads.files import user_path
 from allennlp_t5heads.t5_module import find_module_class
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("archive", metavar="ARCHIVE", help="an archive or a run folder")
-    parser.add_argument("folder", metavar="FOLDER", type=Path, help="the folder to write")
+    parser.add_argument("folder", metavar="FOLDER", type=user_path, help="the folder to write")
     parser.add_argument(
         "--adapter", action="store_true", help="write the LoRA adapter for peft, not merged weights"
     )

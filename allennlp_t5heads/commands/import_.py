@@ -4,7 +4,6 @@ The archive needs no network, and works with `allennlp predict` and `allennlp ev
 """
 
 import argparse
-from pathlib import Path
 
 from allennlp_t5heads.checkpoints import write_archive
 from allennlp_t5heads.commands import options
@@ -14,7 +13,7 @@ from allennlp_t5heads.t5_module import find_module_class
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("archive", metavar="ARCHIVE", type=Path, help="the .tar.gz file to write")
+    options.add_archive(parser)
     parser.add_argument("--prefix", help="text that the archive will put before each source")
     parser.add_argument(
         "--precision",

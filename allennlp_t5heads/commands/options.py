@@ -7,9 +7,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ContextManager, Iterator, Mapping, Optional, Sequence, TextIO
 
-from allennlp_t5heads.checkpoints import Checkpoint, inputs_of, read_checkpoint
+from allennlp_t5heads.checkpoints import Checkpoint, read_checkpoint
 from allennlp_t5heads.commands import terminal
-from allennlp_t5heads.files import Reads, new_file
+from allennlp_t5heads.commands.inputs import inputs_of
+from allennlp_t5heads.files import Reads, new_file, user_path
 from allennlp_t5heads.layers.precision import PRECISIONS
 from allennlp_t5heads.predictor import T5HeadsPredictor
 from allennlp_t5heads.task import SPLITS
@@ -27,6 +28,10 @@ def add_count(parser: Any, flag: str, meaning: str, metavar: str = "N", **keys: 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or an archive")
+
+
+def add_archive(parser: argparse.ArgumentParser, name: str = "archive") -> None:
+    parser.add_argument(name, metavar=name.upper(), type=user_path, help="the .tar.gz to write")
 
 
 def add_running_model(parser: argparse.ArgumentParser) -> None:
@@ -59,8 +64,7 @@ def output_path(args: argparse.Namespace, inputs: Reads) -> ContextManager[Optio
     if args.output in (None, "-"):
         terminal.end_with_reader()
         return nullcontext()
-    reads = [*inputs_of(args.model), *inputs]
-    return new_file(args.output, args.force, reads, keep_unfinished=True)
+    return new_file(args.output, args.force, inputs_of(args.model, *inputs), keep_unfinished=True)
 
 
 @contextmanager

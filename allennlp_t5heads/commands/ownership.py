@@ -19,8 +19,12 @@ def is_our_config(config: Mapping[str, Any]) -> bool:
     keys = as_block(config.get("model"))
     if keys.get("type") == "from_archive":
         return is_our_model(str(keys.get("archive_file")))
+    return _is_our_type(keys.get("type"))
+
+
+def _is_our_type(name: Any) -> bool:
     try:
-        return issubclass(Model.resolve_class_name(str(keys.get("type")))[0], T5HeadsModel)
+        return issubclass(Model.resolve_class_name(str(name))[0], T5HeadsModel)
     except ConfigurationError:
         return False
 
@@ -35,7 +39,7 @@ def is_our_model(name: str) -> bool:
     except InputError as error:  # If it is broken, opening it will explain.
         return not isinstance(error, OtherModelError)
     with only_registered_parts(name):
-        return is_our_config(config)
+        return _is_our_type(as_block(config.get("model")).get("type"))
 
 
 def import_waiting_plugins() -> None:

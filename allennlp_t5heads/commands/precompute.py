@@ -4,7 +4,6 @@ The new archive predicts the same, and cannot be trained further.
 """
 
 import argparse
-from pathlib import Path
 
 from allennlp_t5heads.checkpoints import read_checkpoint, write_archive
 from allennlp_t5heads.checkpoints.inspection import count_parameters
@@ -14,7 +13,7 @@ from allennlp_t5heads.t5_module import find_module_class
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("archive", metavar="ARCHIVE", help="a trained archive or a run folder")
-    parser.add_argument("output", metavar="OUTPUT", type=Path, help="the .tar.gz file to write")
+    options.add_archive(parser, "output")
     options.add_force(parser)
     options.add_json(parser)
 

@@ -7,6 +7,7 @@ head's output, summed over the pairs.
 import argparse
 
 from allennlp_t5heads.commands import analysis_options, options, surgery_options
+from allennlp_t5heads.commands.inputs import inputs_of
 from allennlp_t5heads.surgery import rank_heads
 
 
@@ -21,7 +22,8 @@ def run(args: argparse.Namespace) -> None:
     from allennlp_t5heads.analysis.plots import importance_figure  # matplotlib is slow to import
 
     checkpoint = options.read_model(args)
-    with analysis_options.claim_plot(args, surgery_options.inputs(args, checkpoint)) as plot:
+    reads = inputs_of(args.model, args.data, reader=args.reader)
+    with analysis_options.claim_plot(args, reads) as plot:
         examples = surgery_options.read_examples(args, checkpoint)
         importances = rank_heads(checkpoint, examples)
         measures = surgery_options.measures(checkpoint, examples)

@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.data.pairs import in_chunks
-from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.decoding.jobs import Output
 from allennlp_t5heads.errors import InputError
 
@@ -26,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with options.line_output(args, [args.data, *files_of(args.data, {})]) as output:
+    with options.line_output(args, [args.data]) as output:
         predictor = options.load_predictor(args)
         reader = predictor.reader
         has_target = [bool(pair.references) for pair in reader.pairs(args.data)]

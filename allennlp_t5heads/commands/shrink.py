@@ -8,20 +8,19 @@ import logging
 import math
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Iterator
 
 from allennlp.common.checks import check_for_gpu
 from allennlp.common.params import parse_overrides
 from allennlp.common.util import SigTermReceived
 
-from allennlp_t5heads.checkpoints import inputs_of
 from allennlp_t5heads.commands import options, surgery_options
+from allennlp_t5heads.commands.inputs import inputs_of
 from allennlp_t5heads.compat.devices import require_device
-from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import refuse_to_replace
+from allennlp_t5heads.files import user_path
 from allennlp_t5heads.shrinking.stages import Order, Outcome, Shrinking
+from allennlp_t5heads.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ _REMEDIES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_running_model(parser)
-    parser.add_argument("folder", metavar="FOLDER", type=Path, help="the run folder to write")
+    parser.add_argument("folder", metavar="FOLDER", type=user_path, help="the run folder to write")
     add = parser.add_argument
     add("--data", required=True, nargs="+", metavar="FILE", help="sources, or pairs")
     add("--minutes", required=True, type=_above_zero, metavar="M", help="for the whole command")
@@ -66,9 +65,8 @@ def run(args: argparse.Namespace) -> None:
     require_device(devices[0])  # Trying the others would leave memory taken on each.
     data = args.data if len(args.data) > 1 else args.data[0]
     if args.force:
-        stems = [f"{path}*" for path in args.data]  # of parallel files, whatever their suffixes
-        for source in [str(Path.cwd()), *inputs_of(args.model), *files_of(data), *files_of(stems)]:
-            refuse_to_replace(source, args.folder)
+        reads = inputs_of(args.model, data, reader=args.reader)
+        RunFolder(args.folder).check_before_deleting(reads)
     order = Order(
         args.model,
         data,

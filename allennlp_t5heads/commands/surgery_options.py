@@ -2,15 +2,14 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 from allennlp_t5heads.checkpoints import Checkpoint, write_archive
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.commands.analysis_options import BATCH_HELP
-from allennlp_t5heads.data.paths import files_of
+from allennlp_t5heads.commands.inputs import inputs_of
 from allennlp_t5heads.files import new_file
-from allennlp_t5heads.surgery.examples import BATCH_SIZE, MAX_PAIRS, Examples, reader_keys_of
+from allennlp_t5heads.surgery.examples import BATCH_SIZE, MAX_PAIRS, Examples
 from allennlp_t5heads.surgery.heads import all_heads, sizes_of
 
 DATA_HELP = "pairs, or sources alone, in which case the model's own outputs are the targets"
@@ -64,13 +63,9 @@ def sizes_in(args: argparse.Namespace) -> Tuple[List[Optional[int]], List[Option
 
 def add_operation(parser: argparse.ArgumentParser) -> None:
     options.add_running_model(parser)
-    parser.add_argument("archive", metavar="ARCHIVE", type=Path, help="the .tar.gz file to write")
+    options.add_archive(parser)
     parser.add_argument("--data", required=True, metavar="FILE", help=DATA_HELP)
     add_examples(parser)
-
-
-def inputs(args: argparse.Namespace, checkpoint: Checkpoint) -> List[str]:
-    return [*checkpoint.inputs, *files_of(args.data, {**reader_keys_of(checkpoint), **args.reader})]
 
 
 def read_examples(args: argparse.Namespace, checkpoint: Checkpoint) -> Examples:
@@ -81,9 +76,9 @@ def read_examples(args: argparse.Namespace, checkpoint: Checkpoint) -> Examples:
 def operate(
     args: argparse.Namespace, operation: Callable[[Checkpoint, Examples], Checkpoint]
 ) -> None:
-    old = options.read_model(args)
+    old, reads = options.read_model(args), inputs_of(args.model, args.data, reader=args.reader)
     # Claimed first, so that a name in use is refused before the long part.
-    with new_file(args.archive, args.force, inputs(args, old)) as file:
+    with new_file(args.archive, args.force, reads) as file:
         calibration, held_out = read_examples(args, old).split()
         new = operation(old, calibration)
         after, geometry = measures(new, held_out), new.geometry

@@ -71,12 +71,16 @@ def write_table(
             write_records(output, _as_records(table, header, zip(rows, texts)), kind)
         elif table.sheet is not None:
             cells: Dict[int, Any] = {header.line: _new_name(header.cells)} if header else {}
-            cells.update((row.line, text) for row, text in zip(rows, texts) if text != "")
-            workbooks.copy_with_column(path, table.sheet, output, cells, header and header.line)
+            with _so_far(zip(rows, texts)) as done:
+                cells.update((row.line, text) for row, text in done if text != "")
+                workbooks.copy_with_column(path, table.sheet, output, cells, header and header.line)
         else:
             length = max((len(row.cells) for row in table.rows if row.width), default=1)
             table, _ = file_format.open_table(path, fields, by_part=by_part)
-            _copy_delimited(table, header, length, encoding, output, texts)
+            # The copy is UTF-8, since another encoding may lack a prediction's characters. Excel
+            # takes a file for UTF-8 only by this mark.
+            is_plain = is_utf8(encoding) or next(stored_lines(path, encoding), "")[:1] == "\ufeff"
+            _copy_delimited(table, header, length, "" if is_plain else "\ufeff", output, texts)
     if next(texts, None) is not None:
         raise InputError(f"{path} changed while it was being read. Run the command again.")
 
@@ -86,7 +90,24 @@ def write_records(output: Optional[PathLike], answered: Answered, kind: str = ""
     kind = kind or extension(output or "")
     if kind in workbooks.WORKBOOK_EXTENSIONS and kind != ".xlsx":
         raise InputError(f"A new {kind} file cannot be written. Name the output .xlsx.")
-    answered = list(answered)
+    with _so_far(answered) as done:
+        _write_new(output, done, kind)
+
+
+@contextmanager
+def _so_far(answers: Iterable[Any]) -> Iterator[List[Any]]:
+    """For a format that is written at once. After a stop, the block still gets what was done."""
+    done: List[Any] = []
+    try:
+        done.extend(answers)
+    except BaseException:
+        if done:
+            yield done
+        raise
+    yield done
+
+
+def _write_new(output: Optional[PathLike], answered: Answered, kind: str) -> None:
     names = list(dict.fromkeys(name for record, _ in answered for name in record))
     names.append(_new_name(names))
     records = [{**record, names[-1]: text} for record, text in answered]
@@ -115,7 +136,7 @@ def _copy_delimited(
     table: Table,
     header: Optional[Row],
     length: int,
-    encoding: str,
+    mark: str,
     output: Optional[PathLike],
     texts: Iterator[Any],
 ) -> None:
@@ -123,9 +144,7 @@ def _copy_delimited(
     # In a TSV file whose quotes are text, a cell is quoted only where it would break the row.
     special = table.delimiter + '"' * table.quoted
     with _text_file(output) as file:
-        # The copy is UTF-8, since another encoding may lack a prediction's characters. Excel
-        # takes a file for UTF-8 only by this mark.
-        file.write("\ufeff" * (not is_utf8(encoding)) + table.hint)
+        file.write(mark + table.hint)
         for row in table.rows:
             if header is not None and row.line < header.line:
                 file.write(row.stored)
@@ -157,12 +176,14 @@ def _copy_parquet(path: str, output: Optional[PathLike], texts: Iterator[Any]) -
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
-        own, added = file.schema_arrow, _column(list(islice(texts, file.metadata.num_rows)))
-        schema = own.append(pyarrow.field(_new_name(own.names), added.type))
-        with pyarrow.parquet.ParquetWriter(str(output), schema) as writer:
-            for batch in file.iter_batches(batch_size=8192):
-                columns, added = [*batch.columns, added[: len(batch)]], added[len(batch) :]
-                writer.write_table(pyarrow.table(columns, schema=schema))
+        own, count = file.schema_arrow, file.metadata.num_rows
+        with _so_far(islice(texts, count)) as done:
+            added = _column(done + [None] * (count - len(done)))
+            schema = own.append(pyarrow.field(_new_name(own.names), added.type))
+            with pyarrow.parquet.ParquetWriter(str(output), schema) as writer:
+                for batch in file.iter_batches(batch_size=8192):
+                    columns, added = [*batch.columns, added[: len(batch)]], added[len(batch) :]
+                    writer.write_table(pyarrow.table(columns, schema=schema))
 
 
 def _column(values: List[Any]) -> Any:

@@ -60,7 +60,7 @@ def _include_package(stock: Callable, name: str) -> None:
     with push_python_path("."):
         if not package or not (package in sys.modules or find_spec(package)):
             raise InputError(f"--include-package {name} is neither in this folder nor installed.")
-    _import_own(stock, name)
+    stock(name)
 
 
 def _pop_choice(
@@ -115,21 +115,21 @@ def _build_training(stock: Callable, cls: type, *args: Any, **keys: Any) -> Any:
 
 
 patch("allennlp.commands.main", error_exit.main)
+patch("allennlp.common.util.import_module_and_submodules", _import_own)
 patch("allennlp.commands.import_module_and_submodules", _include_package)
 patch("allennlp.commands.import_plugins", _import_plugins_or_wait)
 patch("allennlp.common.Registrable.resolve_class_name", stored_config.resolve_class_name)
 patch("allennlp.common.Params.pop_choice", _pop_choice)
 patch("allennlp.common.Registrable.resolve_class_name", _resolve_class_name)
 patch("allennlp.common.plugins.import_module_and_submodules", _import_installed)
-patch("allennlp.common.util.import_module_and_submodules", _import_own)
 
 patch("allennlp.common.logging.prepare_global_logging", terminal.prepare_logging)
 patch("allennlp.common.Tqdm.tqdm", terminal.progress_bar)
 
 patch("allennlp.commands.train.archive_model", _archive_model)
 patch("allennlp.models.archival.load_archive", _load_archive)
-patch("allennlp.models.load_archive", _load_archive)
-patch("allennlp.predictors.predictor.load_archive", _load_archive)
+patch("allennlp.common.util.spacy_download", stored_config.download_spacy)
+patch("transformers.dynamic_module_utils.input", stored_config.ask_about_code)
 if not HAS_WEIGHTS_ONLY:
     patch("torch.load", stored_config.load_only_tensors)
 

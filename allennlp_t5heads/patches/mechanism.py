@@ -1,6 +1,7 @@
 """The two ways to change an attribute of another library: for good, and for a moment."""
 
 import inspect
+import sys
 from functools import wraps
 from importlib import import_module
 from typing import Any, ContextManager, Tuple
@@ -20,6 +21,11 @@ def patch(name: str, replacement: Any) -> None:
 
     value = patched if callable(replacement) else replacement
     setattr(owner, attribute, type(stock)(value) if is_decorated else value)  # type: ignore
+    if inspect.ismodule(owner) and inspect.isfunction(stock) and stock.__module__ == owner.__name__:
+        # The library's other modules may have imported the function by now.
+        for other, module in list(sys.modules.items()):
+            if other.startswith(name.partition(".")[0]) and vars(module).get(attribute) is stock:
+                setattr(module, attribute, value)
 
 
 def lend(name: str, value: Any) -> ContextManager:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
@@ -65,14 +66,17 @@ def train_run(
             elif path.read_bytes() != content:
                 raise InputError(f"This run began with other data, in {path}. Start a new one.")
         _check_data(run, config.params)
-        old_config, old_points = run.read_json("config.json"), run.points()
-        write_json(run.folder / "config.json", config.params)
+        file, old_points = run.folder / "config.json", run.points()
+        old_config = file.read_bytes() if recover else b""
+        write_json(file, config.params)
         try:
             _train_in_ready_folder(config, run.folder, flags)
         except Exception as error:
             if recover and run.points() == old_points and not isinstance(error, SigTermReceived):
-                write_json(run.folder / "config.json", old_config)
+                write_whole(file, old_config)
             raise
+        if recover and flags.get("dry_run"):
+            write_whole(file, old_config)
 
 
 def _inherit_max_steps(config: Dict[str, Any], earlier: Optional[Dict[str, Any]]) -> None:
@@ -125,9 +129,7 @@ def _can_go_on(run: RunFolder, config: Dict[str, Any]) -> bool:
             f"Give {run.folder / 'config.json'} as the config, or start a new run from its model."
         )
     if not run.has_states():
-        trainer, last = config.get("trainer", {}), run.read_json("metrics.json").get("epoch")
-        is_over = trainer.get("patience") or last == trainer.get("num_epochs", 20) - 1
-        if last is not None and is_over and not changed and (run.folder / "model.tar.gz").exists():
+        if not changed and _has_finished(run, config.get("trainer", {})):
             return False
         run.refuse_to_start_again()
     for leftover in [path for pattern in _LEFTOVERS.split() for path in run.folder.glob(pattern)]:
@@ -135,7 +137,19 @@ def _can_go_on(run: RunFolder, config: Dict[str, Any]) -> bool:
     return True
 
 
+def _has_finished(run: RunFolder, trainer: Dict[str, Any]) -> bool:
+    """A run that was given more epochs still has the metrics.json of its first end."""
+    metrics = run.read_json("metrics.json")
+    if "epoch" not in metrics or not (run.folder / "model.tar.gz").exists():
+        return False
+    waited = metrics["epoch"] - metrics.get("best_epoch", metrics["epoch"])
+    is_last = metrics["epoch"] == trainer.get("num_epochs", 20) - 1
+    return is_last or waited >= (trainer.get("patience") or math.inf)
+
+
 def _changed_keys(old: Any, new: Any, *path: str) -> Iterator[str]:
+    if path == ("trainer", "checkpointer") and old is None and new:
+        old = {}  # The run had the default one.
     if isinstance(old, dict) and isinstance(new, dict):
         for key in sorted({*old, *new}):
             yield from _changed_keys(old.get(key), new.get(key), *path, key)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from allennlp.common.util import is_distributed
 
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike
+from allennlp_t5heads.files import PathLike, Reads, refuse_to_replace, user_path
 
 # The kinds of file in a checkpoint. Each process draws its own dropout, so it has its own third.
 WEIGHTS = "model_state"
@@ -36,7 +36,7 @@ class Point(NamedTuple):
 
 class RunFolder:
     def __init__(self, folder: PathLike) -> None:
-        self.folder = Path(folder)
+        self.folder = user_path(folder)
         # Without this record, checkpoints on both sides of a deleted one would look consecutive.
         self._deleted = self.folder / "deleted_checkpoints.txt"
 
@@ -67,6 +67,13 @@ class RunFolder:
                 f"{self.folder} already exists and is not empty. Pass --recover to go on with its "
                 "run, or --force to delete it."
             )
+
+    def check_before_deleting(self, reads: Reads) -> None:
+        """Refuse if it holds an input, or at any depth a run that is still going."""
+        for lock in list(self.folder.rglob(LOCK)):
+            with RunFolder(lock.parent).locked():
+                pass
+        refuse_to_replace(self.folder, reads)
 
     def clear(self) -> None:
         for entry in set(self.folder.iterdir()) - {self.folder / LOCK}:

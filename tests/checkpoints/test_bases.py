@@ -58,6 +58,26 @@ def test_no_command_replaces_the_base(home, run_allennlp, monkeypatch, tmp_path,
     assert contents(Path("base")) == before
 
 
+@pytest.mark.parametrize("key", ["model_name", "weights_path"])
+def test_the_base_of_a_base_and_its_weights_are_inputs(
+    home, run_allennlp, tiny_checkpoint, monkeypatch, tmp_path, key
+):
+    monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
+    keys = {"model.lora": {"rank": 2}, "model.metrics": [], "trainer.callbacks": []}
+    keys[f"model.{key}"] = "adapter" if key == "model_name" else "base/model.safetensors"
+    trained("second", tiny_checkpoint, "pairs.tsv", {**keys, "trainer.num_epochs": 1})
+    before, anew = contents(Path("base")), json.dumps({"model.model_name": "second"})
+    for command in "t5heads export second base", "train second/config.json -s base -o":
+        result = run_allennlp(*command.split(), *[anew] * command.endswith("-o"), "--force")
+        assert "another input" in result.stderr and contents(Path("base")) == before
+
+
+def test_the_way_to_a_base_never_names_the_user(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    assert portable_name("/scratch/me/base", Path("/scratch/me/run")) == "../base"
+    assert portable_name("/scratch/me/base", Path("/scratch/shared/run")) == "./base"
+
+
 def test_no_absolute_path_is_stored(home, tmp_path_factory):
     stored = {**contents(home / "adapter"), **contents(home / "run" / "vocabulary")}
     stored["archive"] = (home / "run" / "model.tar.gz").read_bytes()

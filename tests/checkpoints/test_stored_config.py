@@ -6,6 +6,7 @@ import sys
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +17,7 @@ from allennlp.predictors import Predictor
 
 from allennlp_t5heads import T5HeadsModule, T5HeadsPredictor
 from allennlp_t5heads.checkpoints import read_checkpoint
+from allennlp_t5heads.checkpoints.adapter import BASE_KEY
 from allennlp_t5heads.checkpoints.bundle import MANIFEST
 from allennlp_t5heads.errors import InputError
 from support.checkpoint_edits import copy_checkpoint
@@ -96,6 +98,11 @@ def test_a_dotted_name_is_neither_imported_nor_built(run, command, changes):
     assert_refused(run(command, packed()), "--include-package")
 
 
+def test_no_module_of_allennlp_keeps_the_stock_way_to_load():
+    modules = [vars(module) for name, module in sys.modules.items() if name.startswith("allennlp")]
+    assert {own["load_archive"] for own in modules if "load_archive" in own} == {load_archive}
+
+
 @pytest.mark.parametrize("load", [T5HeadsPredictor.load, load_archive, Predictor.from_path])
 @pytest.mark.parametrize("has_bundle", [True, False])
 def test_python_refuses_a_dotted_name_too(load, has_bundle):
@@ -151,6 +158,7 @@ def test_a_dotted_name_in_the_users_own_config_trains(tiny_config, run_allennlp,
         ({"model.vocab": {"type": "from_files", "directory": "."}}, "model.vocab"),
         ({"model.lora._pretrained": {"archive_file": "other"}}, "model.lora._pretrained"),
         ({"model.type": "simple_tagger"}, "'simple_tagger', which is no part of a T5"),
+        ({"model.type": "multitask"}, "'multitask', which is no part of a T5"),
         ({"dataset_reader": {"type": "babi"}}, "'babi', which is no part of a T5"),
         *[
             (
@@ -184,10 +192,41 @@ def test_surgery_checks_the_reader_too_and_an_override_is_the_users_own(run):
     assert T5HeadsPredictor.from_path("run", overrides={"dataset_reader.parts": None})
 
 
-def test_a_link_in_place_of_the_vocabularys_lock_is_not_opened(run):
-    Path("run/vocabulary/.lock").unlink(missing_ok=True)
-    Path("run/vocabulary/.lock").symlink_to("../../mark")
-    assert_refused(run(PREDICT), "has a link in place of")
+@pytest.mark.parametrize("command", [PREDICT, "t5heads import {} new.tar.gz"])
+@pytest.mark.parametrize(
+    "name", ["vocabulary/.lock", "vocabulary/.t5heads/added_tokens.json", "config.json", "best.th"]
+)
+def test_a_link_in_place_of_a_runs_own_file_is_not_followed(run, command, name):
+    file = Path("run", name)
+    file.touch()
+    file.symlink_to(Path(shutil.move(str(file), "elsewhere")).resolve())
+    assert_refused(run(command), f"has a link in place of {name}")
+
+
+def test_a_tokenizers_own_code_is_never_offered(run, monkeypatch):
+    shutil.rmtree(Path("run", MANIFEST).parent)
+    Path("own").mkdir()
+    Path("own/config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.C"}}')
+    Path("own/tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": ["own.T", null]}}')
+    Path("own/own.py").write_text("open('mark', 'w').close()")
+    indexers = {"tokens": {"type": "pretrained_transformer", "model_name": "own"}}
+    reader = {"type": "sequence_tagging", "token_indexers": indexers}
+    store({"model": {"type": "simple_tagger"}, "dataset_reader": reader})
+    monkeypatch.setattr("builtins.input", lambda question: "y")
+    assert_refused(run(PREDICT), "brings code of its own")
+
+
+@pytest.mark.parametrize(
+    "language, cause",
+    [("stranger", "sets dataset_reader.tokenizer.language"), ("zz_a_sm", "spaCy")],
+)
+def test_spacy_neither_imports_nor_installs_what_a_model_names(run, language, cause):
+    shutil.rmtree(Path("run", MANIFEST).parent)
+    tokenizer = {"type": "spacy", "language": language}
+    reader = {"type": "text_classification_json", "tokenizer": tokenizer}
+    store({"model": {"type": "simple_tagger"}, "dataset_reader": reader})
+    with mock.patch("subprocess.run", side_effect=AssertionError):
+        assert_refused(run(PREDICT), cause)
 
 
 def test_opening_builds_no_bleu_tokenizer_that_would_download(run):
@@ -217,8 +256,11 @@ def test_a_published_folder_cannot_pass_for_a_run(run, tiny_checkpoint):
     assert_refused(run(PREDICT, "published"), "config.json lacks vocab_size")
 
 
-@pytest.mark.parametrize("key", ["model_name", "archive_file", "base_model_name_or_path"])
-def test_a_stored_address_is_not_fetched(run, key):
+@pytest.mark.parametrize(
+    "key, has_bundle",
+    [("archive_file", True), *product(["model_name", "archive_file", BASE_KEY], [False])],
+)
+def test_a_stored_address_is_not_fetched(run, key, has_bundle):
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -229,14 +271,15 @@ def test_a_stored_address_is_not_fetched(run, key):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/model.tar.gz"
-        shutil.rmtree(Path("run", MANIFEST).parent)
+        if not has_bundle:
+            shutil.rmtree(Path("run", MANIFEST).parent)
         store({"model": {"type": "t5" if key == "model_name" else "from_archive", key: address}})
-        if key == "base_model_name_or_path":
+        if key == BASE_KEY:
             Path("run/config.json").unlink()
             Path("run/adapter_config.json").write_text(json.dumps({key: address}))
         result = run(PREDICT)
         server.shutdown()
-    assert_refused(result, "is never fetched")
+    assert_refused(result, "no part of a T5" if has_bundle else "is never fetched")
     assert requests == []
 
 
@@ -308,14 +351,14 @@ def test_import_packs_nothing_from_outside_the_run(run, tmp_path):
     Path("private").mkdir()
     Path("private/key.txt").write_text("hunter2")
     Path("run/notes.txt").write_text("kept")
-    Path("run/vocabulary/tags.txt").symlink_to(tmp_path / "private/key.txt")
+    Path("run/tags.txt").symlink_to(tmp_path / "private/key.txt")
     Path("run/linked").symlink_to(tmp_path / "private")
-    patterns = ["notes.txt", "linked", "linked/*", "../private", str(tmp_path / "private")]
+    patterns = ["*.txt", "linked", "linked/*", "../private", str(tmp_path / "private")]
     store({"include_in_archive": patterns})
     result = run("t5heads import {} new.tar.gz")
     assert b"hunter2" not in Path("new.tar.gz").read_bytes()
     assert read_checkpoint("new.tar.gz").files["notes.txt"] == b"kept"
-    for name in ("vocabulary/tags.txt", "linked/key.txt", "../private", tmp_path / "private"):
+    for name in ("tags.txt", "linked/key.txt", "../private", tmp_path / "private"):
         assert f"{name}: it is" in result.stderr
 
 
@@ -344,7 +387,7 @@ def test_the_hub_caches_own_links_are_followed(run, tiny_checkpoint):
 
 def test_a_linked_generation_config_must_be_one(run, tiny_checkpoint):
     file = copy_checkpoint(tiny_checkpoint, Path("published")) / "generation_config.json"
-    Path("login.json").write_text('{"password": "hunter2"}')
+    Path("login.json").write_text('{"password": "hunter2", "temperature": 0.2}')
     file.unlink(missing_ok=True)
     file.symlink_to("../login.json")
     assert_refused(run("t5heads import {} new.tar.gz", "published"), "links to some other file")

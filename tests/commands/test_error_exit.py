@@ -1,13 +1,16 @@
+import signal
 import traceback
+from contextlib import suppress
 
 import pytest
 import torch
 from allennlp.common.checks import ConfigurationError
+from allennlp.common.util import SigTermReceived
 from allennlp.data.data_loaders import WorkerError
 from torch.multiprocessing.spawn import ProcessRaisedException
 
 from allennlp_t5heads import T5HeadsModel
-from allennlp_t5heads.commands.error_exit import describe_mistake
+from allennlp_t5heads.commands.error_exit import describe_mistake, main
 from allennlp_t5heads.errors import InputError
 
 
@@ -90,3 +93,19 @@ def test_json_nested_too_deeply_ends_in_a_message(run_allennlp, tiny_archive, tm
 def test_a_package_that_is_not_there_ends_in_a_message(run_allennlp):
     result = run_allennlp("predict", "model", "data", "--include-package", "not_there.models")
     assert "--include-package not_there.models is neither" in result.stderr
+
+
+def test_a_hangup_is_ignored_only_while_the_last_one_is_ending_the_command():
+    def command(prog):
+        with suppress(SigTermReceived):  # as Python does with an error in a finaliser
+            signal.raise_signal(signal.SIGHUP)
+        try:
+            signal.raise_signal(signal.SIGHUP)
+        finally:
+            signal.raise_signal(signal.SIGHUP)
+            cleaned.append(True)
+
+    cleaned = []
+    with pytest.raises(SystemExit) as stop:
+        main(command)
+    assert stop.value.code == 128 + signal.SIGHUP and cleaned

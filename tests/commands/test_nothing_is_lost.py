@@ -8,6 +8,7 @@ import signal
 import time
 from pathlib import Path
 
+import matplotlib
 import pytest
 import torch
 from allennlp.common import Params
@@ -17,6 +18,7 @@ from allennlp_t5heads import files
 from allennlp_t5heads.compat.serialization import load_tensors
 from support.commands import start_allennlp
 
+CACHE = matplotlib.get_cachedir()  # It stays where it is when a test moves HOME.
 LINE = '{"source": "Hello"}\n'
 PARALLEL = json.dumps(
     {"dataset_reader.source_suffix": ".en", "dataset_reader.target_suffix": ".de"}
@@ -26,6 +28,8 @@ PARALLEL = json.dumps(
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch, tiny_archive, pairs_file):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("MPLCONFIGDIR", CACHE)
     shutil.copytree(tiny_archive.parent, "run", ignore=shutil.ignore_patterns("*_state_*"))
     shutil.copy(tiny_archive, "m.tar.gz")
     shutil.copy(pairs_file, "test.tsv")
@@ -62,6 +66,9 @@ def fails_and_changes_nothing(run_allennlp, *arguments):
         "t5heads generate m.tar.gz par.en --force --output par.en",
         "t5heads generate m.tar.gz par.en --force --output m.tar.gz",
         "t5heads generate run par.en --force --output run/best.th",
+        "t5heads import ~/m.tar.gz m.tar.gz --force",
+        "t5heads import m.tar.gz ~/m.tar.gz --force",
+        "t5heads generate run par.en --force --output=~/par.en",
     ],
 )
 def test_an_input_cannot_be_the_output(run_allennlp, command):
@@ -75,6 +82,67 @@ def test_force_does_not_delete_a_folder_with_an_input(run_allennlp, command, key
     overrides = json.dumps({key: "run/model.tar.gz"})
     arguments = [command, "run/config.json", "-s", "run", "--force", "-o", overrides]
     assert "run/model.tar.gz" in fails_and_changes_nothing(run_allennlp, *arguments)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "t5heads score run par.en --output par.de --force",
+        "t5heads score run par --output par.de --force",
+        "t5heads heads run par --plot plot.png --force",
+        "t5heads prune run par.de --data par --fraction 0.2 --force",
+    ],
+)
+def test_data_is_found_as_the_models_reader_finds_it(run_allennlp, command):
+    config = json.loads(Path("run/config.json").read_text())
+    config["dataset_reader"].update(source_suffix=".en", target_suffix=".de")
+    Path("run/config.json").write_text(json.dumps(config))
+    Path("plot.png").symlink_to("par.de")
+    assert "is an input" in fails_and_changes_nothing(run_allennlp, *command.split())
+
+
+SUFFIXES = '"source_suffix":"eng","target_suffix":"deu"'
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"t5heads shrink run out --data out/corpus --reader {{{SUFFIXES}}} --minutes 1 --speedup 2",
+        'train run/config.json -s out -o {"validation_data_path":"out/corpus/",'
+        f'"validation_dataset_reader":{{{SUFFIXES}}}}}',
+        'train run/config.json -s out -o {"train_data_path":"out/link.tsv"}',
+        'train run/config.json -s ~/out -o {"train_data_path":"out/up/test.tsv"}',
+        'train run/config.json -s out -o {"model.model_name":"view"}',
+        "t5heads export view out",
+        "find-lr run/config.json -s run",
+    ],
+)
+def test_force_deletes_no_input_however_it_is_reached(run_allennlp, tiny_checkpoint, command):
+    shutil.copytree(tiny_checkpoint, "out")
+    Path("view").mkdir()
+    for file in Path("out").iterdir():
+        Path("view", file.name).symlink_to(file.resolve())
+    Path("out/link.tsv").symlink_to("../test.tsv")
+    Path("out/up").symlink_to("..")
+    Path("out/corpus").mkdir()
+    for name in ("eng", "deu"):
+        shutil.copy("par.en", f"out/corpus/{name}")
+    assert "another input" in fails_and_changes_nothing(run_allennlp, *command.split(), "--force")
+
+
+@pytest.mark.parametrize(
+    "command", ["predict run - --output-file", "t5heads generate run - --output"]
+)
+def test_standard_input_is_an_input(allennlp_command, command):
+    with open("in.jsonl") as lines:
+        result = allennlp_command(*command.split(), "in.jsonl", stdin=lines, input=None)
+    assert "is an input" in result.stderr and Path("in.jsonl").read_text() == LINE * 3
+
+
+def test_a_write_protected_output_stays(run_allennlp):
+    Path("old.out").chmod(0o444)
+    arguments = "predict run in.jsonl --output-file old.out".split()
+    assert "write-protected" in fails_and_changes_nothing(run_allennlp, *arguments)
 
 
 def test_force_does_not_delete_the_base_of_the_model(run_allennlp, tiny_config):
@@ -140,10 +208,12 @@ def test_what_appears_meanwhile_is_kept_and_so_is_the_result(
         ("t5heads generate run many.txt --force --output", signal.SIGTERM),
         ("predict run many.jsonl --silent --output-file", signal.SIGHUP),
         ("predict run many.jsonl --silent --output-file", signal.SIGINT),
+        ("evaluate run many.tsv --predictions-output-file", signal.SIGTERM),
     ],
 )
 def test_a_stopped_command_keeps_its_finished_lines_under_another_name(command, number):
     Path("many.txt").write_text("Hello\n" * 20_000)
+    Path("many.tsv").write_text("Hello\tHallo\n" * 2_000)
     Path("many.jsonl").write_text(LINE * 20_000)
     with start_allennlp(*command.split(), "old.out", "--batch-size", 2) as process:
         while not any(file.stat().st_size for file in Path().glob(".partial-*/old.out")):

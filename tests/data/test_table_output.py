@@ -5,15 +5,17 @@ import io
 import json
 import random
 import zipfile
+from functools import partial
 
 import openpyxl
+import pandas
 import pyarrow.parquet
 import pytest
 from openpyxl.chart import BarChart, Reference
 from openpyxl.styles import Font
 
 from allennlp_t5heads.data.formats import FileFormat
-from allennlp_t5heads.data.table_output import write_table
+from allennlp_t5heads.data.table_output import write_records, write_table
 from allennlp_t5heads.errors import InputError
 
 
@@ -192,3 +194,31 @@ def test_a_workbook_holds_control_characters_but_no_huge_text(tmp_path, first):
         answered(path, "d.xlsx", lambda _: "a" * 40_000)
     with pytest.raises(InputError, match="Name the output .xlsx"):
         answered(path, "d.xls")
+
+
+@pytest.mark.parametrize("text", ["source\na\n", "\ufeffsource\na\n"])
+def test_utf16_with_or_without_its_mark_gets_one(tmp_path, text):
+    output = answered(saved(tmp_path, "a.csv", text, "utf-16-le"), "out.csv", encoding="utf-16-le")
+    assert output.read_bytes().decode().startswith("\ufeffsource,prediction\n")
+
+
+@pytest.mark.parametrize(
+    "own, new",
+    [(".csv", ".jsonl"), (".jsonl", ".csv"), (".xlsx", ".xlsx"), (".parquet", ".parquet")],
+)
+def test_a_stop_leaves_the_finished_rows_in_every_format(tmp_path, own, new):
+    def one_answer():
+        yield "Hund"
+        raise KeyboardInterrupt
+
+    path, output = tmp_path / f"in{own}", tmp_path / f"out{new}"
+    write_records(path, [({"source": "dog"}, "x"), ({"source": "cat"}, "y")])
+    with pytest.raises(KeyboardInterrupt):
+        write_table(output, str(path), FileFormat(source_field="source"), (), one_answer())
+    frame = {
+        ".csv": pandas.read_csv,
+        ".jsonl": partial(pandas.read_json, lines=True),
+        ".parquet": pandas.read_parquet,
+        ".xlsx": partial(pandas.read_excel, engine="openpyxl"),
+    }[new](output)
+    assert frame.dropna()[["source", "prediction_2"]].values.tolist() == [["dog", "Hund"]]

@@ -1,3 +1,4 @@
+import json
 import math
 import os
 import shutil
@@ -145,6 +146,31 @@ def test_a_run_that_stopped_early_goes_on_only_with_more_patience(
 
     assert names_in(run, "model_state*")[-1] == "model_state_e3_b0.th"
     assert_same_weights(run / "best.th", run / "model_state_e1_b0.th")
+
+
+def test_a_longer_run_that_lost_its_states_is_not_called_finished(
+    tmp_path, tiny_checkpoint, pairs_file
+):
+    overrides = {**PLAIN, "trainer.patience": 5, "trainer.num_epochs": 1}
+    run, arguments = tmp_path / "run", (tmp_path / "run", tiny_checkpoint, pairs_file)
+    config = (trained(*arguments, overrides) / "config.json").read_text()
+    longer = {**overrides, "trainer.num_epochs": 4}
+    trained(*arguments, longer, "--recover", "--dry-run")
+    assert json.loads((run / "config.json").read_text()) == json.loads(config)
+
+    with mock.patch.object(T5HeadsModel, "forward", side_effect=KeyboardInterrupt):
+        assert train(*arguments, longer, "--recover").returncode == 130
+    for file in run.glob("training_state*"):
+        file.unlink()
+    assert "cannot go on" in train(*arguments, longer, "--recover").stderr
+
+
+def test_a_checkpointer_may_be_added_in_recovery(tmp_path, tiny_config, run_allennlp):
+    command = ["train", tiny_config(tmp_path), "-s", tmp_path / "run"]
+    assert run_allennlp(*command).returncode == 0
+    more = {"trainer.num_epochs": 2, "trainer.checkpointer": {"keep_most_recent_by_count": 1}}
+    assert run_allennlp(*command, "--recover", "-o", json.dumps(more)).returncode == 0
+    assert metrics_of(tmp_path / "run")["epoch"] == 1
 
 
 def test_validating_every_other_epoch_keeps_the_weights_that_were_validated(

@@ -32,7 +32,8 @@ def test_a_live_run_is_left_alone_and_a_killed_one_recovers(
         for command in ("train", "train --recover", "train --force", "find-lr --force"):
             result = run_allennlp(*command.split(), run / "config.json", "-s", link)
             assert result.returncode == 1 and "still going" in result.stderr.splitlines()[-1]
-        assert names_in(run, "model_state*")
+        result = run_allennlp("train", run / "config.json", "-s", tmp_path, "--force")
+        assert "still going" in result.stderr and names_in(run, "model_state*")
 
     epochs = len(names_in(run, "metrics_epoch*")) + 1
     flags = ["-s", run, "--recover", "-o", f'{{"trainer.num_epochs": {epochs}}}']

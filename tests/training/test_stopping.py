@@ -137,6 +137,7 @@ def test_allennlps_schedule_and_checkpointer_take_more_epochs_too(
         ({"trainer.checkpointer": None}, "another trainer.checkpointer"),
         ({"trainer.num_epochs": 1}, "has reached epoch 2"),
         ({"trainer.patience": 0}, "patience"),
+        ({"trainer.no_grad": "embed"}, "must be a list"),
     ],
 )
 def test_a_change_that_cannot_hold_is_named_and_not_stored(whole, run, recover, change, cause):

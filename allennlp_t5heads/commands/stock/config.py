@@ -7,14 +7,13 @@ from typing import Any, Dict, List
 
 from allennlp.common import Params
 
-from allennlp_t5heads.checkpoints import inputs_of
 from allennlp_t5heads.checkpoints.stored_config import as_block
 from allennlp_t5heads.commands import terminal
+from allennlp_t5heads.commands.inputs import data_files, inputs_of
 from allennlp_t5heads.commands.ownership import is_our_config
-from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, leads_out, refuse_to_replace
-from allennlp_t5heads.training.run_folder import LOCK, RunFolder
+from allennlp_t5heads.files import leads_out
+from allennlp_t5heads.training.run_folder import RunFolder
 
 _NAMES_A_FILE = re.compile("path|file|directory|model_name")
 _NAMES_A_MODEL = ("model.model_name", "model.archive_file")
@@ -30,7 +29,8 @@ def run(args: argparse.Namespace) -> None:
     args.stock_run(args)
 
 
-def checked_config(args: argparse.Namespace) -> Params:
+def checked_config(args: argparse.Namespace, writes_config: bool = False) -> Params:
+    """A command that `writes_config` does not lose the config.json of a folder that it empties."""
     try:
         params = Params.from_file(args.param_path, getattr(args, "overrides", ""))
     except (RuntimeError, ValueError, IndexError) as error:
@@ -40,30 +40,21 @@ def checked_config(args: argparse.Namespace) -> Params:
         terminal.make_readable()
         check_counts(params)
         _check_training(params.params)
-    if getattr(args, "force", False) and hasattr(args, "serialization_dir"):
-        _check_before_deleting(Path(args.serialization_dir), Path(args.param_path), params)
+    if hasattr(args, "serialization_dir"):
+        run = RunFolder(args.serialization_dir)
+        args.serialization_dir = str(run.folder)
+        is_own = Path(args.param_path).resolve() == run.folder.resolve() / "config.json"
+        if args.force:
+            config = None if is_own and writes_config else args.param_path
+            run.check_before_deleting([*files_named(params), config])
     return params
 
 
-def _check_before_deleting(folder: Path, config: Path, params: Params) -> None:
-    if (folder / LOCK).exists():
-        with RunFolder(folder).locked():
-            pass  # No run is still going there.
-    # A run's own config.json is written again, so it is not lost.
-    is_rewritten = config.resolve() == folder.resolve() / "config.json"
-    for source in [Path.cwd(), None if is_rewritten else config, *files_named(params)]:
-        if source:
-            refuse_to_replace(source, folder)
-
-
-def files_named(params: Params) -> List[PathLike]:
+def files_named(params: Params) -> List[str]:
     named = {key: name for key, name in params.as_flat_dict().items() if _NAMES_A_FILE.search(key)}
-    reader = params.params.get("dataset_reader")
-    files: List[PathLike] = [file for name in named.values() for file in files_of(name, reader)]
-    for key, name in named.items():
-        if isinstance(name, str):
-            files += inputs_of(name) if key in _NAMES_A_MODEL else [name]
-    return files
+    models = [named[key] for key in _NAMES_A_MODEL if isinstance(named.get(key), str)]
+    bases = [file for model in models for file in inputs_of(model)]
+    return [*data_files(params.params, list(named.values())), *bases]
 
 
 def check_counts(config: Params) -> None:
@@ -88,6 +79,8 @@ def _check_training(config: Dict[str, Any]) -> None:
             "`allennlp evaluate` on the archive afterwards."
         )
     trainer = as_block(config.get("trainer"))
+    if not isinstance(trainer.get("no_grad") or [], list):
+        raise InputError("trainer.no_grad must be a list of patterns. Put it in brackets.")
     optimizer = as_block(trainer.get("optimizer"))
     scheduler = as_block(trainer.get("learning_rate_scheduler")).get("type")
     callbacks = [as_block(callback).get("type") for callback in trainer.get("callbacks") or []]

@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     with ExitStack() as stack:
         if args.output_file:
             reads = files_read(args, archive, [args.input_file])
-            path = stack.enter_context(output_file(args.output_file, reads, keep_unfinished=True))
+            path = stack.enter_context(output_file(args.output_file, reads))
             if writes_table:
                 return _write_table(args, manager, path)
             manager._output_file = stack.enter_context(open(path, "w", encoding="utf-8"))

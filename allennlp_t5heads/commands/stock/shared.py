@@ -11,12 +11,11 @@ from allennlp.models.archival import Archive
 
 from allennlp_t5heads import checkpoints
 from allennlp_t5heads.commands import terminal
+from allennlp_t5heads.commands.inputs import data_files, inputs_of
 from allennlp_t5heads.commands.ownership import import_waiting_plugins, is_our_model
 from allennlp_t5heads.compat.devices import require_device
-from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, Reads, new_file
-from allennlp_t5heads.task import READERS
 
 
 def open_model(args: argparse.Namespace) -> Archive:
@@ -36,14 +35,13 @@ def open_model(args: argparse.Namespace) -> Archive:
 
 
 def files_read(args: argparse.Namespace, archive: Archive, data_paths: List[Any]) -> List[str]:
-    readers = [archive.config.params.get(key) for key in READERS]
-    data = [file for path in data_paths for keys in readers for file in files_of(path, keys)]
-    return [*checkpoints.inputs_of(args.archive_file), args.weights_file, *data]
+    data = data_files(archive.config.params, data_paths)
+    return [*inputs_of(args.archive_file), args.weights_file, *data]
 
 
-def output_file(path: PathLike, reads: Reads, **options: bool) -> ContextManager[Path]:
+def output_file(path: PathLike, reads: Reads) -> ContextManager[Path]:
     """These commands have no --force: they replace old outputs, and write to pipes and devices."""
     path = Path(path)
     if str(path).startswith(("/dev/std", "/dev/fd/")) or path.is_fifo() or path.is_char_device():
         return nullcontext(path)
-    return new_file(path, replace_old=True, reads=reads, **options)
+    return new_file(path, replace_old=True, reads=reads, keep_unfinished=True)

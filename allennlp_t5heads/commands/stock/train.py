@@ -22,7 +22,7 @@ _FLAGS = ("recover", "force", "node_rank", "include_package", "dry_run", "file_f
 
 
 def run(args: argparse.Namespace) -> None:
-    params, folder = checked_config(args), RunFolder(args.serialization_dir)
+    params, folder = checked_config(args, writes_config=True), RunFolder(args.serialization_dir)
     flags = {flag: getattr(args, flag) for flag in _FLAGS}
     if not is_our_config(params.params):
         train.train_model(params, args.serialization_dir, **flags)
