@@ -52,7 +52,8 @@ class Adapter(NamedTuple):
     def settings_in(self, folder: Path) -> Dict[str, Any]:
         """As a file in `folder` stores them."""
         settings = {key: value for key, value in self.settings.items() if key != "base"}
-        return {**settings, BASE_KEY: portable_name(settings.get(BASE_KEY) or "", folder)}
+        base = portable_name(settings.get(BASE_KEY) or "", folder, is_shared=True)
+        return {**settings, BASE_KEY: base}
 
     def save_tensors(self, folder: Path) -> None:
         named = {_PEFT_PREFIX + their_name(name): each for name, each in self.tensors.items()}

@@ -23,7 +23,7 @@ from allennlp_t5heads.checkpoints.torch_files import write_torch_file
 from allennlp_t5heads.checkpoints.weight_files import STILL_PACKED
 from allennlp_t5heads.checkpoints.weight_names import MODULE_PREFIX, with_aliases
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, Reads, leads_out, new_file, write_json
+from allennlp_t5heads.files import PathLike, Reads, leads_out, new_file, user_path, write_json
 from allennlp_t5heads.layers.lazy import entries_of
 
 WEIGHTS_FILE = "weights.th"
@@ -41,7 +41,7 @@ def write_archive(
     reads = [*reads, *checkpoint.inputs]
     with new_file(path, force, reads) as file, tempfile.TemporaryDirectory(dir=file.parent) as name:
         folder = Path(name)
-        _write_files(checkpoint, folder, Path(path).resolve().parent, precision)
+        _write_files(checkpoint, folder, user_path(path).resolve().parent, precision)
         # Weights barely compress, and inflating them would slow every load. They come last, so
         # that a reader of the settings alone can stop before them.
         with tarfile.open(file, "w:gz", compresslevel=0) as archive:

@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, List, Mapping, Type
 import torch
 from torch import Tensor, nn
 
-from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG
+from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG, BASE_KEY
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.loading import ATTENTION_KEYS
 from allennlp_t5heads.checkpoints.location import Location
@@ -28,7 +28,7 @@ from allennlp_t5heads.checkpoints.weight_names import (
     their_name,
 )
 from allennlp_t5heads.errors import InputError
-from allennlp_t5heads.files import PathLike, Reads, new_folder, write_json
+from allennlp_t5heads.files import PathLike, Reads, new_folder, user_path, write_json
 from allennlp_t5heads.geometry import SITES, Geometry
 from allennlp_t5heads.layers.lazy import Entries, LazyTensor, entries_of
 from allennlp_t5heads.layers.precision import FLOAT32_BYTES
@@ -92,10 +92,17 @@ def write_adapter(
             "of transformers. Export it without --adapter."
         )
     with new_folder(path, force, [*reads, *checkpoint.inputs]) as folder:
-        write_json(folder / ADAPTER_CONFIG, adapter.settings_in(Path(path)))
+        settings = adapter.settings_in(user_path(path))
+        write_json(folder / ADAPTER_CONFIG, settings)
         write_usage(checkpoint, folder, path, adapter)
         adapter.save_tensors(folder)
         checkpoint.tokenizer.save(folder)
+    base = settings[BASE_KEY]
+    if base.startswith(".") and not (user_path(path) / base).exists():
+        logger.warning(
+            f"{path} names its base {base}, so that it tells none of your folders. Open it where "
+            f"the base has that name, or set {BASE_KEY} in its {ADAPTER_CONFIG}."
+        )
 
 
 def require_expressible(geometry: Geometry) -> None:

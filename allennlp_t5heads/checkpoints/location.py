@@ -49,6 +49,14 @@ class Location:
         places = [home, home.parents[1] / "blobs"] if home.parent.name == "snapshots" else [home]
         return any(place in path.resolve().parents for place in places)
 
+    def refuse_links(self, *patterns: str) -> None:
+        for path in (path for pattern in patterns for path in self.folder.glob(pattern)):
+            if not self.owns(path) or (path.is_symlink() and path.is_dir()):
+                raise InputError(
+                    f"{self.name} has a link in place of {path.relative_to(self.folder)}. If you "
+                    "trust it, put a copy there."
+                )
+
     def base_at(self, stored: str) -> str:
         """Undoes `portable_name`. Failing that, a path starts in the working directory."""
         given = Path(self.name).expanduser()
@@ -122,14 +130,14 @@ def _subfolder_remedy(repository: str, subfolder: str) -> str:
     )
 
 
-def portable_name(name: str, folder: Path) -> str:
+def portable_name(name: str, folder: Path, is_shared: bool = False) -> str:
     """How a file in `folder` names a model: never by a path that begins at the root."""
     if not os.path.isabs(name):
         return name
     path, folder = Path(name).resolve(), folder.resolve()
     way = Path(os.path.relpath(path, folder)) if folder.parts[:2] == path.parts[:2] else None
-    if way is None or Path.home().name in way.parts:  # It would tell the whole path, or the user.
-        return f"./{path.name}"
+    if way is None or (is_shared and Path.home().name in way.parts):
+        return f"./{path.name}"  # The way there would tell the whole path, or the user's name.
     return way.as_posix() if way.parts[:1] == ("..",) else f"./{way.as_posix()}"
 
 

@@ -177,7 +177,8 @@ def _source_at(
     inputs: List[str] = []  # those of its bases
     is_bundled = bundle.has_bundle(location.folder) and (model or not location.has("config.json"))
     if is_bundled or model is not None:
-        _refuse_links(location)
+        # They would be packed, and AllenNLP would empty what stands in place of its lock.
+        location.refuse_links("config.json", "vocabulary", "vocabulary/**/*")
 
     def open_base(reason: str, base: Any, with_weights: bool = False) -> Source:
         try:
@@ -219,17 +220,6 @@ def _source_at(
         )
     source.inputs += inputs
     return source
-
-
-def _refuse_links(run: Location) -> None:
-    """What is behind one would be packed. AllenNLP would also empty it, in place of its lock."""
-    own = (run.folder / name for name in ("config.json", "vocabulary", *_RUN_WEIGHTS))
-    for file in (*own, *run.folder.glob("vocabulary/**/*")):
-        if not run.owns(file):
-            raise InputError(
-                f"{run.name} has a link in place of {file.relative_to(run.folder)}, which leads "
-                "out of the folder. If you trust it, put a copy there."
-            )
 
 
 def _adapter_source(location: Location, open_base: Callable[[str, str], Source]) -> Source:

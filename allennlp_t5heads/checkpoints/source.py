@@ -110,12 +110,12 @@ class Source(abc.ABC):
             config=config,
             generation=self.generation,
             task=self.task,
-            files=self._files() if files else {},
+            files=self._files(path) if files else {},
             inputs=tuple(os.path.abspath(user_path(name)) for name in self.inputs),
             **self.read_weights(path, overridden)._asdict(),
         )
 
-    def _files(self) -> Dict[str, bytes]:
+    def _files(self, weights: Optional[PathLike]) -> Dict[str, bytes]:
         return {}
 
 
@@ -243,8 +243,12 @@ class TrainedSource(Source):
         geometry = self.geometry.replace(**sharing_in(tensors)) if tie else self.geometry
         return Weights(geometry, LazyWeights(as_weights(tensors, origin)), others)
 
-    def _files(self) -> Dict[str, bytes]:
+    def _files(self, weights: Optional[PathLike]) -> Dict[str, bytes]:
+        """For a checkpoint that may be written again. To predict, weights may lie elsewhere."""
         folder, files = self.location.folder, {}
+        self.location.refuse_links(
+            *([Path(weights).name] if weights else [WEIGHTS_FILE, "best.th"])
+        )
         for pattern in ["vocabulary", *(self.config.get("include_in_archive") or [])]:
             if leads_out(pattern):
                 logger.warning(
@@ -280,10 +284,10 @@ class BundledSource(TrainedSource):
             self.inputs += filter(None, [self.lora[BASE_KEY], self._base_weights])
 
     def _found(self, stored: Optional[str], key: str) -> Any:
-        """A run that has moved away from its base may still name it whole in its config."""
+        """A run that has moved away from its base may still name it in its config."""
         found, configured = stored and self.location.base_at(stored), self.config["model"].get(key)
         is_lost = found and found.startswith(".") and not os.path.exists(found)
-        return configured if is_lost and os.path.isabs(configured or "") else found
+        return configured if is_lost and os.path.exists(configured or "") else found
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:  # type: ignore[override]

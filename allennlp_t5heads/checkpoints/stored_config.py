@@ -35,6 +35,7 @@ _NAMES_A_PLACE = re.compile(
 # Another kind of model may have any parts, so only a key's name and its text can tell.
 _NAMES_A_FILE = re.compile(r"[._](file|filename|path|dir|directory|folder)s?(\.\d+)?$")
 _NAMES_NO_FILE = re.compile(r"\.type$|namespace$|^model\.archive_file$")
+_NAMES_A_MODEL = re.compile(r"(model|name|language)\w*$")
 _SPACY_PIPELINE = re.compile(r"[a-z]{2,3}_\w+_(sm|md|lg|trf)")
 _EVALUATION = ("data_loader", "validation_data_loader", "evaluation")
 # No other key is touched, since a user's own part may need its file again.
@@ -59,18 +60,18 @@ def only_registered_parts(origin: str, given: Any = None, is_t5: bool = False) -
     token = _guards.set((*_guards.get(), _Guard(origin, json.dumps(given, default=str), is_t5)))
     try:
         yield
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{origin} names a file that holds objects other than tensors, which could run code. "
-            "If you trust it, load it yourself and save only its state dict."
-        ) from error
-    except ValueError as error:
-        if "trust_remote_code" not in str(error):
-            raise
-        raise InputError(
-            f"{origin} names a model or tokenizer that brings code of its own. If you trust it, "
-            "set its trust_remote_code with an override (-o)."
-        ) from error
+    except (pickle.UnpicklingError, ValueError) as error:
+        if isinstance(error.__cause__ or error, pickle.UnpicklingError):
+            raise InputError(
+                f"{origin} names a file that holds objects other than tensors, which could run "
+                "code. If you trust it, load it yourself and save only its state dict."
+            ) from error
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{origin} names a model or tokenizer that brings code of its own. If you trust "
+                "it, set its trust_remote_code with an override (-o)."
+            ) from error
+        raise
     finally:
         _guards.reset(token)
 
@@ -102,6 +103,18 @@ def resolve_class_name(stock: Callable, cls: type, name: str) -> Tuple[type, Opt
 def load_only_tensors(stock: Callable, *args: Any, **keys: Any) -> Any:
     """An old `torch.load`, which a registered part may call on a file that a model names."""
     return stock(*args, **({"pickle_module": TENSOR_PICKLE, **keys} if _guards.get() else keys))
+
+
+def unpickle_only_tensors(stock: Callable, *args: Any, **keys: Any) -> Any:
+    """An old transformers unpickles the vocabulary of one kind of tokenizer."""
+    return (TENSOR_PICKLE.load if _guards.get() else stock)(*args, **keys)
+
+
+def load_script(stock: Callable, *args: Any, **keys: Any) -> Any:
+    """An old `torch.load` runs a file of TorchScript, whatever unpickler it is given."""
+    if _guards.get():
+        raise pickle.UnpicklingError("it is a program in TorchScript")
+    return stock(*args, **keys)
 
 
 def ask_about_code(stock: None, question: str) -> str:
@@ -160,7 +173,9 @@ def _reaches_out(name: str, value: Any) -> bool:
     path = os.path.expanduser(value)
     if name.endswith("model_name") and os.path.isfile(os.path.join(path, "config.json")):
         return False
-    is_there = os.path.exists(path) and bool(path.strip("./"))  # "/" is a common delimiter.
+    # A word such as "ner" may happen to be a folder's name too, and "/" is a common delimiter.
+    is_word = value.isidentifier() and not _NAMES_A_MODEL.search(name)
+    is_there = os.path.isfile(path) if is_word else os.path.exists(path) and bool(path.strip("./"))
     return is_there or "://" in value or bool(_NAMES_A_FILE.search(name))
 
 

@@ -9,7 +9,7 @@ from allennlp_t5heads.checkpoints.bundle import FORMAT_VERSION, MANIFEST_NAME
 from allennlp_t5heads.checkpoints.checkpoint import Checkpoint
 from allennlp_t5heads.checkpoints.source import EXPORTED_MODEL_KEYS
 from allennlp_t5heads.checkpoints.transformers_format import SEARCH_DEFAULTS
-from allennlp_t5heads.files import PathLike, write_json
+from allennlp_t5heads.files import PathLike, user_path, write_json
 from allennlp_t5heads.task import BEAM_SIZE, MAX_STEPS, SAMPLING, TRANSFORMERS_NAMES, Task
 
 logger = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ def write_usage(
         notes.append("If the base model is an AllenNLP archive, load its export in its place.")
     card = _CARD.format(
         library="peft" if adapter else "transformers",
-        code="\n".join(_example(checkpoint, Path(path).resolve(), adapter)),
+        code="\n".join(_example(checkpoint, user_path(path).resolve(), adapter)),
         notes="".join(f"{note}\n" for note in notes),
         manifest=MANIFEST_NAME,
     )

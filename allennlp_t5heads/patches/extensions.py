@@ -132,5 +132,7 @@ patch("allennlp.common.util.spacy_download", stored_config.download_spacy)
 patch("transformers.dynamic_module_utils.input", stored_config.ask_about_code)
 if not HAS_WEIGHTS_ONLY:
     patch("torch.load", stored_config.load_only_tensors)
+    patch("torch.jit.load", stored_config.load_script)
+    patch("pickle.load", stored_config.unpickle_only_tensors)
 
 patch("allennlp.commands.train.TrainModel.from_partial_objects", _build_training)

@@ -72,10 +72,17 @@ def test_the_base_of_a_base_and_its_weights_are_inputs(
         assert "another input" in result.stderr and contents(Path("base")) == before
 
 
-def test_the_way_to_a_base_never_names_the_user(monkeypatch):
-    monkeypatch.setenv("HOME", "/home/me")
-    assert portable_name("/scratch/me/base", Path("/scratch/me/run")) == "../base"
-    assert portable_name("/scratch/me/base", Path("/scratch/shared/run")) == "./base"
+def test_what_is_shared_never_names_the_user_and_the_run_still_finds_its_base(
+    home, run_allennlp, monkeypatch, tmp_path
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/home/someone")
+    shutil.copytree(home / "base", "someone/base")
+    keys = {"model.lora": {"rank": 2}, "model.metrics": [], "trainer.callbacks": []}
+    trained("run", "someone/base", home / "pairs.tsv", {**keys, "trainer.num_epochs": 1})
+    result = run_allennlp("t5heads", "export", "run", "adapter", "--adapter")
+    assert "names its base ./base" in result.stderr
+    assert not any(b"someone" in content for content in contents(Path("adapter")).values())
 
 
 def test_no_absolute_path_is_stored(home, tmp_path_factory):

@@ -1,6 +1,7 @@
 """A model is data: opening one runs, writes, fetches and packs nothing that it names."""
 
 import json
+import pickle
 import shutil
 import sys
 import tarfile
@@ -19,6 +20,7 @@ from allennlp_t5heads import T5HeadsModule, T5HeadsPredictor
 from allennlp_t5heads.checkpoints import read_checkpoint
 from allennlp_t5heads.checkpoints.adapter import BASE_KEY
 from allennlp_t5heads.checkpoints.bundle import MANIFEST
+from allennlp_t5heads.compat.serialization import HAS_WEIGHTS_ONLY
 from allennlp_t5heads.errors import InputError
 from support.checkpoint_edits import copy_checkpoint
 
@@ -200,7 +202,18 @@ def test_a_link_in_place_of_a_runs_own_file_is_not_followed(run, command, name):
     file = Path("run", name)
     file.touch()
     file.symlink_to(Path(shutil.move(str(file), "elsewhere")).resolve())
-    assert_refused(run(command), f"has a link in place of {name}")
+    if (command, name) == (PREDICT, "best.th"):  # They may be on another disk.
+        assert "predicted_text" in run(command).stdout
+    else:
+        assert_refused(run(command), f"has a link in place of {name}")
+
+
+def test_no_link_leads_out_by_way_of_a_folder_or_a_checkpoint(run):
+    Path("run/model_state_e1_b0.th").symlink_to(Path(shutil.copy("run/best.th", ".")).resolve())
+    assert_refused(run("t5heads average {} new.tar.gz --last 1"), "link in place of model_state")
+    Path("run/vocabulary/.t5heads").rename("run/bundle")
+    Path("run/vocabulary/.t5heads").symlink_to("../bundle")
+    assert_refused(run(PREDICT), "link in place of vocabulary/.t5heads")
 
 
 def test_a_tokenizers_own_code_is_never_offered(run, monkeypatch):
@@ -295,6 +308,33 @@ def test_another_kind_of_model_unpickles_only_tensors(run):
     assert_refused(run(PREDICT), "objects other than tensors")
 
 
+class Script(torch.nn.Module):
+    @torch.jit.export
+    def __getstate__(self):
+        return torch.zeros(1), self.training
+
+    @torch.jit.export
+    def __setstate__(self, state):
+        torch.save(state[0], "mark")
+        self.training = state[1]
+
+
+@pytest.mark.skipif(HAS_WEIGHTS_ONLY, reason="later releases have neither of these ways in")
+def test_old_libraries_run_neither_a_pickled_vocabulary_nor_torchscript(run):
+    bundle = Path("run", MANIFEST).parent
+    store({"tokenizer_class": "TransfoXLTokenizer"}, bundle / "tokenizer_config.json")
+    (bundle / "vocab.pkl").write_bytes(pickle.dumps(Touch()))
+    store({"dataset_reader": {"type": "seq2seq", "source_tokenizer": STOCK_TOKENIZER}})
+    assert_refused(run(PREDICT), "objects other than tensors")
+
+    shutil.rmtree(bundle)
+    store({"model": {"type": "simple_tagger"}, "dataset_reader": {"type": "sequence_tagging"}})
+    torch.jit.save(torch.jit.script(Script()), "script.th")
+    shutil.move("script.th", "run/best.th")
+    Path("mark").unlink(missing_ok=True)
+    assert_refused(run(PREDICT), "objects other than tensors")
+
+
 def test_another_kind_of_model_has_no_part_unpickle_or_write(run, tiny_checkpoint):
     shutil.rmtree(Path("run", MANIFEST).parent)
     torch.save({"weight": Touch()}, "other.th")
@@ -313,13 +353,16 @@ def test_another_kind_of_model_has_no_part_unpickle_or_write(run, tiny_checkpoin
 def test_another_kind_of_model_reads_no_file_that_it_names(run):
     Path("tags.txt").write_text("big/A dog/N\n")
     Path("vectors.txt").write_text("dog 1 2\n")
-    Path("tokens").mkdir()  # It only shares its name with a namespace.
+    for name in ("tokens", "BIO"):  # They only share their names with a namespace and an encoding.
+        Path(name).mkdir()
     embedding = {"embedding_dim": 2, "pretrained_file": "vectors.txt", "vocab_namespace": "tokens"}
     config = {
         "dataset_reader": {"type": "sequence_tagging", "word_tag_delimiter": "/"},
         "train_data_path": "tags.txt",
         "model": {
             "type": "simple_tagger",
+            "label_encoding": "BIO",
+            "calculate_span_f1": False,
             "text_field_embedder": {"token_embedders": {"tokens": embedding}},
             "encoder": {"type": "pass_through", "input_dim": 2},
         },
