@@ -1,10 +1,12 @@
 """The one way that `allennlp` ends early: with a message, unless the program is at fault."""
 
 import logging
+import math
 import os
 import re
 import signal
 import sys
+import time
 from typing import Any, Callable, Optional
 
 from allennlp.common.checks import ConfigurationError
@@ -16,6 +18,7 @@ from allennlp_t5heads.commands import terminal
 from allennlp_t5heads.files import NO_ROOM, lacks_room
 from allennlp_t5heads.training.stopping import signals_go_to
 
+_ECHO_SECONDS = 5
 _OUT_OF_MEMORY = (
     "out of memory. Use smaller batches, fewer beams or shorter texts. In training, "
     'model.checkpoint_wrapper: {"type": "torch"} saves memory too.'
@@ -30,9 +33,18 @@ _REMOTE_MISTAKES = ("InputError", "ConfigurationError", "FileNotFoundError", "OS
 
 def main(stock: Callable, prog: Optional[str] = None) -> None:
     command = " ".join(["allennlp", *sys.argv[1 : 3 if "t5heads" in sys.argv[1:2] else 2]])
+    hung_up_at = -math.inf
+
+    def stop_on_hangup(number: int, frame: Any) -> None:
+        """A closed terminal stops a command as SIGTERM does. Shell and kernel each send one."""
+        nonlocal hung_up_at
+        if time.monotonic() > hung_up_at + _ECHO_SECONDS:
+            hung_up_at = time.monotonic()
+            raise SigTermReceived(number)
+
     terminal.outlast_readers()
     try:
-        with signals_go_to(_stop_on_hangup, ["SIGHUP"]):
+        with signals_go_to(stop_on_hangup, ["SIGHUP"]):
             stock(prog)
     except (KeyboardInterrupt, SigTermReceived) as stop:
         usual = signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM
@@ -48,12 +60,6 @@ def main(stock: Callable, prog: Optional[str] = None) -> None:
         # In a run, AllenNLP's "tqdm" logger writes to out.log and nowhere else.
         logging.getLogger("tqdm").info("The command failed.", exc_info=True)
         sys.exit(f"{command}: error: {message}")
-
-
-def _stop_on_hangup(number: int, frame: Any) -> None:
-    """A closed terminal stops a command as SIGTERM does."""
-    if not isinstance(sys.exc_info()[1], SigTermReceived):  # Shell and kernel each send one.
-        raise SigTermReceived(number)
 
 
 def describe_mistake(error: Exception) -> Optional[str]:

@@ -10,12 +10,13 @@ import sys
 from contextlib import redirect_stdout
 from typing import Iterator
 
+from allennlp.common import Params
 from allennlp.common.checks import check_for_gpu
 from allennlp.common.params import parse_overrides
 from allennlp.common.util import SigTermReceived
 
 from allennlp_t5heads.commands import options, surgery_options
-from allennlp_t5heads.commands.inputs import inputs_of
+from allennlp_t5heads.commands.inputs import files_named, inputs_of
 from allennlp_t5heads.compat.devices import require_device
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import user_path
@@ -64,8 +65,9 @@ def run(args: argparse.Namespace) -> None:
     check_for_gpu(devices)
     require_device(devices[0])  # Trying the others would leave memory taken on each.
     data = args.data if len(args.data) > 1 else args.data[0]
+    overrides = parse_overrides(args.overrides, {})
     if args.force:
-        reads = inputs_of(args.model, data, reader=args.reader)
+        reads = inputs_of(args.model, data, reader=args.reader) + files_named(Params(overrides))
         RunFolder(args.folder).check_before_deleting(reads)
     order = Order(
         args.model,
@@ -80,14 +82,15 @@ def run(args: argparse.Namespace) -> None:
         args.beam_size,
         args.reader,
         devices,
-        parse_overrides(args.overrides, {}),
+        overrides,
     )
     shrinking = Shrinking(order, args.folder)
     try:
         with redirect_stdout(sys.stderr if args.json else sys.stdout):
             shrinking.train(args.recover, args.force, include_package=args.include_package)
     except (KeyboardInterrupt, SigTermReceived):
-        logger.info("To go on, give the same command with --recover, and without --force.")
+        if shrinking.can_recover:
+            logger.info("To go on, give the same command with --recover, and without --force.")
         raise
     found, archive = shrinking.outcome(), args.folder / "model.tar.gz"
     report = {

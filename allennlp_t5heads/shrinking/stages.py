@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import time
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional
@@ -29,6 +30,7 @@ from allennlp_t5heads.surgery.examples import Examples, reader_of
 from allennlp_t5heads.surgery.resizing import check_head_sizes, with_head_sizes
 from allennlp_t5heads.surgery.thinning import Sizes, resize_layers
 from allennlp_t5heads.tokenization.trimming import is_trimmable, trimmable_model
+from allennlp_t5heads.training.config_checks import check_training
 from allennlp_t5heads.training.launch import train_run
 from allennlp_t5heads.training.run_folder import RunFolder
 
@@ -104,6 +106,11 @@ class Shrinking:
             self._prepare(recover, force)
         train_run(Params(self.run.read_json(_CONFIG)), self.run.folder, recover=True, **flags)
 
+    @property
+    def can_recover(self) -> bool:
+        """Until then, the folder is empty or still holds an earlier run."""
+        return "answered" in self._progress
+
     def _recall(self) -> bool:
         """False if the config must be written again."""
         saved, asked = self.run.read_json(_PROGRESS), self._progress["order"]
@@ -135,14 +142,18 @@ class Shrinking:
             trimmable_model(original.tokenizer)
         # To try `-o`, a config needs the right keys but not their numbers, so no weight is read.
         hollow = original.replace(weights=dict.fromkeys(original.weights, torch.ones(1)))
-        self._config(hollow, teacher, seconds=1.0, longest=1, dropout=False)
+        check_training(self._config(hollow, teacher, seconds=1.0, longest=1, dropout=False))
         held_out, validation, sources = teaching.read_sources(teacher.reader, order.data)
         self._require_same_data([*held_out, *validation, *sources])
         with self.run.locked():
             if not (recover or force):
                 self.run.require_empty()
             if not recover:
-                self._begin(original, teacher, held_out, validation, opening)
+                files = self._plan(original, teacher, held_out, validation, opening)
+                with self.run.replacing() if force else nullcontext():
+                    for path, content in files.items():
+                        write_whole(path, content)
+                    self._save()
             self._ask(teacher, sources)
             config = self._write_course(original, teacher, sources)
             write_json(self.run.folder / _CONFIG, config)
@@ -215,15 +226,15 @@ class Shrinking:
         write_archive(student, self._paths["student"], force=True)
         return read_checkpoint(self._paths["student"])
 
-    def _begin(
+    def _plan(
         self,
         original: Checkpoint,
         teacher: T5HeadsPredictor,
         held_out: List[Pair],
         validation: List[Pair],
         opening: float,
-    ) -> None:
-        """Answer the sources that are kept apart, share out the time, and start the folder anew."""
+    ) -> Dict[Path, bytes]:
+        """Answer the sources that are kept apart, share out the time, and return the files."""
         teacher.generate(validation[:1])  # The engine makes its copies of the weights.
         speeds = texts_a_second([teacher], validation[:_FIRST_TIMED], singles=1, repeats=1)
         (batch,), (one,) = speeds.values()
@@ -237,10 +248,7 @@ class Shrinking:
         answers = 4 * (len(held_out) + timed) + 2 * len(validation)
         self._progress["closing"] = 8 * opening + answers / batch + 4 * timed / _SINGLY / one
         first_lines = as_lines(checks)
-        self.run.clear()
-        write_whole(self._answers, first_lines)
-        write_whole(self._held_out, lines)
-        self._save(
+        self._progress.update(
             targets_are_outputs=uses_answers,
             deadline=self._spent() + _TEACHERS_SHARE * self._left(),
             must_trim=must_trim,
@@ -248,6 +256,7 @@ class Shrinking:
             answered=0,
             bytes=len(first_lines),
         )
+        return {self._answers: first_lines, self._held_out: lines}
 
     def _must_trim(
         self, original: Checkpoint, teacher: T5HeadsPredictor, lessons: List[Lesson]

@@ -49,13 +49,12 @@ def train_run(
     if recover and not (run.folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json, so there is nothing to recover.")
     check_sharding(config.params)
-    with run.locked():
+    with run.locked(), run.replacing() if force else nullcontext():
         _inherit_max_steps(config.params, run.read_json("config.json") if recover else None)
         if not recover:
             _refuse_to_lose_task(config.params)
-            if force:
-                run.clear()
-            run.require_empty()
+            if not force:
+                run.require_empty()
         elif not _can_go_on(run, config.params):
             logger.info("This run has already finished.")
             return

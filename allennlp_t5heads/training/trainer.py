@@ -84,6 +84,8 @@ class RunTrainer(GradientDescentTrainer):
 
     def batch_outputs(self, batch: Any, for_training: bool) -> Dict[str, Any]:
         self.model.optimizer_steps = self._total_batches_completed
+        if self._total_batches_completed == 1 and self._serialization_dir:
+            RunFolder(self._serialization_dir).drop_replaced()
         return super().batch_outputs(batch, for_training)
 
     def _train_epoch(self, epoch: int) -> Dict[str, float]:

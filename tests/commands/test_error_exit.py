@@ -1,6 +1,6 @@
 import signal
+import time
 import traceback
-from contextlib import suppress
 
 import pytest
 import torch
@@ -95,17 +95,15 @@ def test_a_package_that_is_not_there_ends_in_a_message(run_allennlp):
     assert "--include-package not_there.models is neither" in result.stderr
 
 
-def test_a_hangup_is_ignored_only_while_the_last_one_is_ending_the_command():
+def test_a_hangups_echo_is_ignored_and_a_later_one_is_not(monkeypatch):
     def command(prog):
-        with suppress(SigTermReceived):  # as Python does with an error in a finaliser
-            signal.raise_signal(signal.SIGHUP)
-        try:
-            signal.raise_signal(signal.SIGHUP)
-        finally:
-            signal.raise_signal(signal.SIGHUP)
-            cleaned.append(True)
+        for second in (0, 0.02, 60):
+            monkeypatch.setattr(time, "monotonic", lambda second=second: second)
+            try:
+                signal.raise_signal(signal.SIGHUP)
+            except SigTermReceived:  # Python drops one that is raised in a finaliser.
+                stops.append(second)
 
-    cleaned = []
-    with pytest.raises(SystemExit) as stop:
-        main(command)
-    assert stop.value.code == 128 + signal.SIGHUP and cleaned
+    stops = []
+    main(command)
+    assert stops == [0, 60]

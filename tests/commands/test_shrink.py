@@ -316,6 +316,7 @@ def test_several_processes(tiny_archive, sources, tmp_path):
         ([*SIZES, "--recover"], "holds no run of `shrink`"),
         (["--head-size", 5000], "can have a size of at most"),
         ([*SIZES, "-o", '{"trainr.grad_norm": 2}'], "a key that the run's config lacks"),
+        ([*SIZES, "-o", '{"trainer.no_grad": "encoder"}'], "must be a list"),
         (["--decoder-layers", 1, "--no-refit"], "--no-refit is about neurons"),
         ([*SIZES, "--devices", -1, "--cuda-device", 0], "both say where to train"),
     ],
@@ -339,6 +340,25 @@ def test_a_used_folder_is_refused_before_the_teacher_is_asked(tiny_archive, sour
     monkeypatch.setattr(teaching, "lessons_for", None)
     result = run_allennlp(*command(tiny_archive, sources.parent, sources, 1, *SIZES))
     assert "is not empty" in result.stderr and sources.exists()
+
+
+@pytest.mark.parametrize("flags", [[], ["--force"]])
+def test_until_it_has_begun_the_folder_is_not_its_own(
+    tiny_archive, sources, tmp_path, monkeypatch, flags
+):
+    def interrupted(*arguments):
+        (tmp_path / "run/notes.txt").write_text("mine")
+        return original(*arguments) if not flags else stop()
+
+    def stop(*arguments):
+        raise KeyboardInterrupt
+
+    original = stages.Shrinking._plan
+    monkeypatch.setattr(stages.Shrinking, "_plan", interrupted)
+    monkeypatch.setattr(stages.Shrinking, "_ask", stop)
+    result = run_allennlp(*command(tiny_archive, tmp_path / "run", sources, 1, *SIZES, *flags))
+    assert result.returncode == 130 and (tmp_path / "run/notes.txt").exists()
+    assert ("To go on" in result.stderr) == (not flags)
 
 
 def test_force_spares_the_data(tiny_archive, sources):

@@ -17,12 +17,12 @@ from allennlp.models.archival import Archive
 from allennlp_t5heads.analysis.confusions import confusion_figure, confusions_by_part
 from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
 from allennlp_t5heads.commands.analysis_options import PLOT_SUFFIXES
-from allennlp_t5heads.commands.stock.config import check_counts
 from allennlp_t5heads.commands.stock.shared import files_read, open_model, output_file
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.evaluation import limited_as_asked, progress, whole_loader
 from allennlp_t5heads.metrics import Example, RunningMean
 from allennlp_t5heads.model import T5HeadsModel
+from allennlp_t5heads.training.config_checks import check_counts
 from allennlp_t5heads.training.report import rounded
 
 logger = logging.getLogger("allennlp.commands.evaluate")
