@@ -21,6 +21,11 @@ gc.enable()
 atexit.register(gc.unfreeze)
 
 
+def pytest_configure(config):
+    """xdist would leave the files of a few slow tests to the end, when a core is idle."""
+    config.option.loadscopereorder = False
+
+
 @pytest.fixture(scope="session", autouse=True)
 def ctrl_c_works():
     """A shell makes its background jobs ignore SIGINT, which some tests send."""

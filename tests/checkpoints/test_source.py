@@ -261,10 +261,7 @@ for model, precision in zip(sys.argv[2::2], sys.argv[3::2]):
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak")
 @pytest.mark.parametrize("form", ["safetensors", "bfloat16", "bin", "archive"])
 def test_loading_holds_the_weights_once(tiny_checkpoint, tmp_path, form):
-    tensors, rows = (
-        stored_tensors(tiny_checkpoint),
-        1_200_000,
-    )  # beside which 25 MB of buffers are little
+    tensors, rows = stored_tensors(tiny_checkpoint), 2_000_000  # far more than 25 MB of buffers
     for name in ("shared.weight", "lm_head.weight"):
         tensors[name] = torch.rand(rows, 32).to(torch.bfloat16 if form == "bfloat16" else None)
     if form == "safetensors":  # Some files repeat the table for each stack.
