@@ -246,9 +246,8 @@ class TrainedSource(Source):
     def _files(self, weights: Optional[PathLike]) -> Dict[str, bytes]:
         """For a checkpoint that may be written again. To predict, weights may lie elsewhere."""
         folder, files = self.location.folder, {}
-        self.location.refuse_links(
-            *([Path(weights).name] if weights else [WEIGHTS_FILE, "best.th"])
-        )
+        names = [Path(weights).name] if weights else [WEIGHTS_FILE, "best.th"]
+        self.location.refuse_links(*names)
         for pattern in ["vocabulary", *(self.config.get("include_in_archive") or [])]:
             if leads_out(pattern):
                 logger.warning(

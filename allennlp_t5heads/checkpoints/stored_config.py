@@ -124,10 +124,10 @@ def ask_about_code(stock: None, question: str) -> str:
 
 def download_spacy(stock: Callable, name: str) -> None:
     """AllenNLP would have pip install whatever pipeline a tokenizer names."""
-    for guard in _guards.get():
+    if guards := _guards.get():
         raise InputError(
-            f"{guard.origin} needs the spaCy pipeline {name!r}, which is not installed. If you "
-            "trust it, install it with `python -m spacy download`."
+            f"{guards[0].origin} needs the spaCy pipeline {name!r}, which is not installed. If "
+            "you trust it, install it with `python -m spacy download`."
         )
     stock(name)
 
