@@ -62,7 +62,7 @@ def new_file(
     `replace_old` replaces only the file that is there now, and none that is written meanwhile.
     """
     path = user_path(path)
-    name, old = path.name, _stamp(path)
+    name, old = path.name, stamp_of(path)
     if old and not path.is_file():
         kind = "a folder" if path.is_dir() else "not an ordinary file"
         raise InputError(f"{path} is {kind}. Give the name of a file to write.")
@@ -85,7 +85,7 @@ def new_file(
                 logger.warning("%s was not written. The unfinished output is in %s.", path, kept)
             raise
         with _unless_taken(path, result):
-            if path.is_file() and (force or _stamp(path) == old):
+            if path.is_file() and (force or stamp_of(path) == old):
                 shutil.copymode(path, result)
             elif result.exists():
                 path.touch(exist_ok=False)  # Of two commands, only one can create it.
@@ -153,7 +153,7 @@ def _inputs(reads: Reads) -> Iterator[Path]:
         yield from filter(os.path.exists, itertools.chain([source], *map(source.glob, patterns)))
 
 
-def _stamp(path: PathLike) -> Optional[Tuple[int, int, int]]:
+def stamp_of(path: PathLike) -> Optional[Tuple[int, int, int]]:
     status = os.stat(path) if os.path.exists(path) else None
     return status and (status.st_ino, status.st_size, status.st_mtime_ns)
 

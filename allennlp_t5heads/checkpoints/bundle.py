@@ -21,6 +21,7 @@ MANIFEST = f"{BUNDLE_FOLDER}/{MANIFEST_NAME}"
 # one. So the task over which its readers lay their keys has a file of its own.
 BASE_TASK = "vocabulary/.task.json"
 BASE_PREFIX = "vocabulary/.source_prefix.json"  # in its place before format 3
+REPLACED = ".replaced"  # in a run folder: an older run that `--force` has yet to delete
 
 
 def has_bundle(folder: PathLike) -> bool:

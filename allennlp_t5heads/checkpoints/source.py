@@ -16,6 +16,7 @@ from allennlp_t5heads.checkpoints.bundle import (
     BUNDLE_FOLDER,
     MANIFEST,
     MANIFEST_NAME,
+    REPLACED,
     read_base_task,
     read_manifest,
 )
@@ -52,6 +53,8 @@ EXPORTED_MODEL_KEYS = (
     "bleu_tokenizer",
     "rouge_stemming",
 )
+_NOT_PACKED = (BUNDLE_FOLDER, BASE_PREFIX, REPLACED)
+
 # What the stock `t5` layers do, whatever the config of their base checkpoint says.
 _STOCK_SETTINGS = {
     "scale_output": True,
@@ -260,7 +263,7 @@ class TrainedSource(Source):
                     logger.warning(
                         "Leaving out %s: it is a link that leads out of %s.", name, self.name
                     )
-                elif path.is_file() and not name.startswith((BUNDLE_FOLDER, BASE_PREFIX)):
+                elif path.is_file() and not name.startswith(_NOT_PACKED):
                     files[name] = path.read_bytes()
         return files
 

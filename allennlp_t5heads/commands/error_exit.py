@@ -33,18 +33,18 @@ _REMOTE_MISTAKES = ("InputError", "ConfigurationError", "FileNotFoundError", "OS
 
 def main(stock: Callable, prog: Optional[str] = None) -> None:
     command = " ".join(["allennlp", *sys.argv[1 : 3 if "t5heads" in sys.argv[1:2] else 2]])
-    hung_up_at = -math.inf
+    stopped_at = -math.inf
 
-    def stop_on_hangup(number: int, frame: Any) -> None:
-        """A closed terminal stops a command as SIGTERM does. Shell and kernel each send one."""
-        nonlocal hung_up_at
-        if time.monotonic() > hung_up_at + _ECHO_SECONDS:
-            hung_up_at = time.monotonic()
+    def stop_once(number: int, frame: Any) -> None:
+        """The end of a login sends several signals, and a second would cut the saving short."""
+        nonlocal stopped_at
+        if time.monotonic() > stopped_at + _ECHO_SECONDS:
+            stopped_at = time.monotonic()
             raise SigTermReceived(number)
 
     terminal.outlast_readers()
     try:
-        with signals_go_to(stop_on_hangup, ["SIGHUP"]):
+        with signals_go_to(stop_once, ["SIGHUP", "SIGTERM"]):
             stock(prog)
     except (KeyboardInterrupt, SigTermReceived) as stop:
         usual = signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM

@@ -36,7 +36,7 @@ def data_files(config: Mapping[str, Any], paths: Sequence[Any], reader: Keys = N
     files = []
     for path in paths:
         found = [file for keys in blocks for file in files_of(path, keys)]
-        files += found or [path] * isinstance(path, str)
+        files += [path] if isinstance(path, str) and not found else found
     return files
 
 

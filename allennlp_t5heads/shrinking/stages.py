@@ -32,6 +32,7 @@ from allennlp_t5heads.surgery.thinning import Sizes, resize_layers
 from allennlp_t5heads.tokenization.trimming import is_trimmable, trimmable_model
 from allennlp_t5heads.training.config_checks import check_training
 from allennlp_t5heads.training.launch import train_run
+from allennlp_t5heads.training.replacing import replacing
 from allennlp_t5heads.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -150,7 +151,7 @@ class Shrinking:
                 self.run.require_empty()
             if not recover:
                 files = self._plan(original, teacher, held_out, validation, opening)
-                with self.run.replacing() if force else nullcontext():
+                with replacing(self.run.folder) if force else nullcontext():
                     for path, content in files.items():
                         write_whole(path, content)
                     self._save()

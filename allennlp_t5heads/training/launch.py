@@ -19,6 +19,7 @@ from allennlp_t5heads.checkpoints.stored_config import as_block
 from allennlp_t5heads.data.paths import files_of
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike, write_json, write_whole
+from allennlp_t5heads.training.replacing import drop_if_superseded, replacing
 from allennlp_t5heads.training.run_folder import RunFolder
 from allennlp_t5heads.training.sharding import check_sharding
 from allennlp_t5heads.training.stopping import signals_passed_on
@@ -31,7 +32,8 @@ _MAY_CHANGE = tuple(
     "include_in_archive distributed.primary_".split()
 )
 # What a kill leaves of the run's own files. Other commands may be writing in the folder too.
-_LEFTOVERS = ".partial-*.th-* .partial-model.tar.gz-* .partial-curves.* vocabulary/.partial-*"
+_LEFTOVERS = """.partial-*.th-* .partial-model.tar.gz-* .partial-curves.* .partial-replaced-*
+    vocabulary/.partial-*"""
 
 
 def train_run(
@@ -49,7 +51,8 @@ def train_run(
     if recover and not (run.folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json, so there is nothing to recover.")
     check_sharding(config.params)
-    with run.locked(), run.replacing() if force else nullcontext():
+    emptied = replacing(run.folder) if force else nullcontext()
+    with run.locked(), emptied:
         _inherit_max_steps(config.params, run.read_json("config.json") if recover else None)
         if not recover:
             _refuse_to_lose_task(config.params)
@@ -76,6 +79,7 @@ def train_run(
             raise
         if recover and flags.get("dry_run"):
             write_whole(file, old_config)
+        drop_if_superseded(run.folder)  # A recovered run may have begun with --force.
 
 
 def _inherit_max_steps(config: Dict[str, Any], earlier: Optional[Dict[str, Any]]) -> None:

@@ -4,14 +4,12 @@ import json
 import math
 import os
 import re
-import shutil
 import zipfile
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from multiprocessing.util import register_after_fork
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set
+from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional
 
 import filelock
 import torch.distributed as dist
@@ -26,7 +24,6 @@ TRAINING_STATE = "training_state"
 RANDOM_STATE = "random_state_w{rank}"
 TRAINING_SHARE = "training_state_w{rank}"  # in sharded training, in place of the second
 LOCK = ".run.lock"
-REPLACED = ".replaced"
 
 
 class Point(NamedTuple):
@@ -64,7 +61,7 @@ class RunFolder:
                     os.remove(self.folder / LOCK)
 
     def require_empty(self) -> None:
-        if self._entries():
+        if any(entry.name != LOCK for entry in self.folder.iterdir()):
             raise InputError(
                 f"{self.folder} already exists and is not empty. Pass --recover to go on with its "
                 "run, or --force to delete it."
@@ -76,34 +73,6 @@ class RunFolder:
             with RunFolder(lock.parent).locked():
                 pass
         refuse_to_replace(self.folder, reads)
-
-    @contextmanager
-    def replacing(self) -> Iterator[None]:
-        """Empties the folder. All comes back if the new run fails before its first step ends."""
-        self.drop_replaced()  # what a kill has left
-        old, entries = self.folder / REPLACED, self._entries()
-        old.mkdir()
-        for entry in entries:
-            entry.rename(old / entry.name)
-        try:
-            yield
-        except BaseException:
-            if old.exists() and not any(self.folder.glob("*.th")):
-                for entry in self._entries() - {old}:
-                    (shutil.rmtree if entry.is_dir() else os.remove)(entry)
-                for entry in list(old.iterdir()):
-                    entry.rename(self.folder / entry.name)
-            self.drop_replaced()
-            raise
-        self.drop_replaced()
-
-    def drop_replaced(self) -> None:
-        """It is renamed first, so that a stop cannot bring back half of it."""
-        with suppress(FileNotFoundError), TemporaryDirectory("", ".partial-", self.folder) as trash:
-            (self.folder / REPLACED).rename(Path(trash, REPLACED))
-
-    def _entries(self) -> Set[Path]:
-        return set(self.folder.iterdir()) - {self.folder / LOCK}
 
     def path(self, point: Point, kind: str = WEIGHTS) -> Path:
         return self.folder / f"{kind}_e{point.epochs}_b{point.batches}.th"

@@ -19,6 +19,7 @@ from allennlp_t5heads.compat.serialization import save_tensors
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import new_file
 from allennlp_t5heads.modules.encoder_decoder import EncoderDecoder
+from allennlp_t5heads.training.replacing import drop_if_superseded
 from allennlp_t5heads.training.report import Report
 from allennlp_t5heads.training.run_folder import RunFolder
 from allennlp_t5heads.training.sharding import ShardingAccelerator, mark_as_shares
@@ -84,11 +85,11 @@ class RunTrainer(GradientDescentTrainer):
 
     def batch_outputs(self, batch: Any, for_training: bool) -> Dict[str, Any]:
         self.model.optimizer_steps = self._total_batches_completed
-        if self._total_batches_completed == 1 and self._serialization_dir:
-            RunFolder(self._serialization_dir).drop_replaced()
         return super().batch_outputs(batch, for_training)
 
     def _train_epoch(self, epoch: int) -> Dict[str, float]:
+        if self._serialization_dir:  # The disk should not hold two runs for long.
+            drop_if_superseded(Path(self._serialization_dir))
         # It would decide for the next epoch before this one's weights are kept as the best.
         for callback in self._callbacks:
             if isinstance(callback, ShouldValidateCallback):

@@ -95,12 +95,13 @@ def test_a_package_that_is_not_there_ends_in_a_message(run_allennlp):
     assert "--include-package not_there.models is neither" in result.stderr
 
 
-def test_a_hangups_echo_is_ignored_and_a_later_one_is_not(monkeypatch):
+@pytest.mark.parametrize("first", [signal.SIGHUP, signal.SIGTERM])
+def test_a_signals_echo_is_ignored_and_a_later_one_is_not(monkeypatch, first):
     def command(prog):
         for second in (0, 0.02, 60):
             monkeypatch.setattr(time, "monotonic", lambda second=second: second)
             try:
-                signal.raise_signal(signal.SIGHUP)
+                signal.raise_signal(signal.SIGHUP if second else first)
             except SigTermReceived:  # Python drops one that is raised in a finaliser.
                 stops.append(second)
 

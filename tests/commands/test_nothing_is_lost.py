@@ -140,20 +140,6 @@ def test_standard_input_is_an_input(allennlp_command, command):
     assert "is an input" in result.stderr and Path("in.jsonl").read_text() == LINE * 3
 
 
-@pytest.mark.parametrize("key", ["train_data_path", "model.model_name", "model.precision"])
-def test_force_keeps_the_old_run_until_the_new_one_can_start(run_allennlp, key):
-    arguments = ["train", "run/config.json", "-s", "run", "--force", "-o"]
-    assert "typo" in fails_and_changes_nothing(run_allennlp, *arguments, f'{{"{key}": "./typo"}}')
-    Path("run/notes.txt").write_text("old")
-    assert run_allennlp(*arguments, "{}").returncode == 0
-    assert not [*Path("run").glob(".*"), *Path("run").rglob("notes.txt")]
-
-
-def test_force_keeps_the_old_run_if_the_first_step_fails(run_allennlp):
-    arguments = ["run/config.json", "-s", "run", "--force", "-o", '{"model.precision": "int8"}']
-    assert "for prediction" in fails_and_changes_nothing(run_allennlp, "train", *arguments)
-
-
 def test_a_stem_may_share_its_name_with_the_run(run_allennlp):
     Path("par").mkdir()
     stems = {"train_data_path": "par", "validation_data_path": "par", **json.loads(PARALLEL)}

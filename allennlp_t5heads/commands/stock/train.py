@@ -12,6 +12,7 @@ from allennlp.common.util import SigTermReceived
 from allennlp_t5heads.commands import options
 from allennlp_t5heads.commands.ownership import is_our_config
 from allennlp_t5heads.commands.stock.config import checked_config
+from allennlp_t5heads.files import stamp_of
 from allennlp_t5heads.training.launch import train_run
 from allennlp_t5heads.training.report import rounded, show
 from allennlp_t5heads.training.run_folder import TRAINING_STATE, WEIGHTS, RunFolder
@@ -27,10 +28,12 @@ def run(args: argparse.Namespace) -> None:
     if not is_our_config(params.params):
         train.train_model(params, args.serialization_dir, **flags)
         return
+    old_config = stamp_of(folder.folder / "config.json")
     try:
         train_run(params, args.serialization_dir, **flags)
     except (KeyboardInterrupt, SigTermReceived):
-        if folder.has_states():
+        is_old_run = args.force and stamp_of(folder.folder / "config.json") == old_config
+        if folder.has_states() and not is_old_run:
             logger.info("To go on: %s", _recovery_command(args))
         raise
     if not args.dry_run:
