@@ -90,6 +90,13 @@ def has_native_bfloat16(device: torch.device) -> bool:
     return device.type != "cpu" or _has_instructions("avx512_bf16") or _has_instructions("amx_tile")
 
 
+@lru_cache(maxsize=None)
+def rounds_each_term() -> bool:
+    """Without AVX-512, torch 1.12 keeps the sums of a CPU's bfloat16 product in bfloat16."""
+    ones = torch.ones(8, 1024, dtype=torch.bfloat16, device="cpu")
+    return bool((ones @ ones.t() != 1024).any())
+
+
 def autocast_dtype(device: torch.device) -> Optional[torch.dtype]:
     """What `torch.autocast` now multiplies in on this device, or None outside it."""
     if hasattr(torch, "get_autocast_dtype"):

@@ -56,6 +56,9 @@ def multiplying_in(precision: str, device: torch.device, held: str = "float32") 
 
 
 def _autocast(device: torch.device) -> ContextManager[Any]:
+    if device.type == "cpu" and kernels.rounds_each_term():
+        warn_once("This torch's bfloat16 sums are too coarse here, so products stay in float32.")
+        return nullcontext()
     if not kernels.has_native_bfloat16(device):
         warn_once(
             "This processor has no bfloat16 instructions that torch can use, so bfloat16 will be "

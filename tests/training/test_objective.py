@@ -11,9 +11,11 @@ from allennlp.nn.checkpoint import CheckpointWrapper
 from torch.testing import assert_close
 
 from allennlp_t5heads import T5HeadsModule
+from allennlp_t5heads.compat import kernels
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.layers.layout import Layout
-from allennlp_t5heads.layers.linear import Linear
+from allennlp_t5heads.layers.linear import Linear, linear
+from allennlp_t5heads.layers.precision import multiplying_in
 from allennlp_t5heads.modules import encoder_decoder
 from allennlp_t5heads.modules.stack import StackOutput
 from allennlp_t5heads.testing import AWKWARD_SIZES, random_tokens, run
@@ -73,13 +75,21 @@ def test_large_layers_have_torchs_gradients(rows):
 def test_bfloat16_stays_near_float32_with_float32_gradients():
     module, batch = small(bias=True), (random_tokens(7, 5), random_tokens(6, 8))
     wide, narrow = (Objective(p)(module, *batch).total for p in ("float32", "bfloat16"))
-    assert narrow != wide and narrow.item() == pytest.approx(wide.item(), rel=0.01)
+    assert (narrow == wide) == kernels.rounds_each_term()
+    assert narrow.item() == pytest.approx(wide.item(), rel=0.01)
     wide, narrow = (
         torch.cat([g.flatten() for g in gradients(total, module).values()])
         for total in (wide, narrow)
     )
     assert narrow.dtype == torch.float32
     assert (narrow - wide).norm() < 0.1 * wide.norm()
+
+
+def test_bfloat16_loses_no_term_of_a_long_sum():
+    """A sum that is kept in bfloat16 stops at 256."""
+    ones = torch.ones(8, 1024)
+    with multiplying_in("bfloat16", ones.device):
+        assert linear(ones, ones).tolist() == [[1024] * 8] * 8
 
 
 def test_memory_is_released_only_before_a_large_tables_gradient(monkeypatch):
