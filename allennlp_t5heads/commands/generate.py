@@ -10,7 +10,8 @@ import json
 import logging
 import os
 import sys
-from typing import Any, Dict, Iterator, List, Optional, TextIO
+from functools import partial
+from typing import Any, Dict, Iterator, List, NoReturn, Optional, TextIO
 
 from allennlp_t5heads.answers import Answer
 from allennlp_t5heads.commands import answering, options
@@ -20,6 +21,7 @@ from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.data.table_output import JSON_EXTENSIONS, holds_rows, write_records
 from allennlp_t5heads.decoding.options import OPTIONS, SearchOptions
 from allennlp_t5heads.errors import InputError
+from allennlp_t5heads.task import TRANSFORMERS_NAMES
 
 _FLAG_FORMS: Dict[type, Dict[str, Any]] = {
     list: {"nargs": "+", "action": "extend", "metavar": "TEXT"},
@@ -48,10 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, option in OPTIONS.items():
         kind, meaning = option.metadata["kind"], option.metadata["help"]
         search.add_argument(
-            "--" + name.replace("_", "-"),
+            _flag(name),
             help=f"{meaning} (default = {option.default})" if option.default else meaning,
             **_FLAG_FORMS.get(kind.type, {"type": kind.type, "metavar": "N"}),
         )
+    for name in TRANSFORMERS_NAMES.keys() - OPTIONS.keys():
+        refuse = partial(_refuse_for, _flag(TRANSFORMERS_NAMES[name]))
+        search.add_argument(_flag(name), type=refuse, help=argparse.SUPPRESS)
     search.add_argument(
         "--target-prefix-file", metavar="FILE", help="target prefixes, one for each input line"
     )
@@ -60,6 +65,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="start from the checkpoint's generation_config.json",
     )
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _refuse_for(our_flag: str, value: str) -> NoReturn:
+    raise argparse.ArgumentTypeError(f"that is transformers' name. Write {our_flag} {value}.")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -126,7 +139,7 @@ def _check_files(args: argparse.Namespace) -> None:
     for flag in answering.TABLE_FLAGS:
         if getattr(args, flag) is not None:
             raise InputError(
-                f"--{flag.replace('_', '-')} is for a table, but {args.input} is read as one text "
+                f"{_flag(flag)} is for a table, but {args.input} is read as one text "
                 "a line. A table's name ends in .csv, .tsv, .jsonl, .parquet or .xlsx."
             )
     for _ in read_lines(args.input, args.encoding) if args.input != "-" else ():

@@ -204,6 +204,14 @@ def test_only_a_limit_that_was_asked_for_cuts_and_never_a_target(
     assert [json.loads(line)["source_truncated"] for line in lines] == [bool(limit), False]
 
 
+@pytest.mark.parametrize(
+    "theirs, ours", [("--num-beams", "--beam-size"), ("--max-new-tokens", "--max-steps")]
+)
+def test_a_flag_with_transformers_name_gets_ours(run_allennlp, theirs, ours):
+    result = run_allennlp("t5heads", "generate", "model", "in.txt", theirs, 3)
+    assert result.returncode == 2 and f"Write {ours} 3." in result.stderr
+
+
 def test_a_source_past_the_limit_is_refused_before_any_search(
     run_allennlp, tiny_checkpoint, write, monkeypatch
 ):
