@@ -1,6 +1,7 @@
 """Where our code stands in for AllenNLP's, because no registry leads there."""
 
 import logging
+import os
 import pkgutil
 import sys
 from importlib import import_module
@@ -23,11 +24,22 @@ from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.patches.mechanism import lend, patch
 
 
+def _is_inside_model() -> bool:
+    """AllenNLP trusts the working directory, but that of `generate .` may be a stranger's."""
+    is_named = any(os.path.isdir(word) and os.path.samefile(word, ".") for word in sys.argv[1:])
+    return is_named and any(map(os.path.isfile, ("config.json", "adapter_config.json")))
+
+
 def _import_plugins_or_wait(stock: Callable) -> None:
     if not terminal.wants_all_logs():
         plugins.logger.setLevel(logging.WARNING)
     # A user's own code gets AllenNLP as it expects it: whole, and before itself.
     lists_a_plugin = set(plugins.discover_plugins()) - {"allennlp_t5heads"}
+    if lists_a_plugin and _is_inside_model() and os.path.isfile(plugins.LOCAL_PLUGINS_FILENAME):
+        raise InputError(
+            f"This folder is the model, and its {plugins.LOCAL_PLUGINS_FILENAME} would run code. "
+            "Work from another folder. If you trust the code, name it with --include-package."
+        )
     if not deferral.has_deferred:
         with deferral.collector_at_rest():
             stock()
@@ -46,6 +58,8 @@ def _import_tree(name: str, exclude: Optional[Set[str]]) -> None:
 
 def _import_installed(stock: Callable, name: str, exclude: Optional[Set[str]] = None) -> None:
     """allennlp-models fetches NLTK data for NarrativeQA on import, with no time limit."""
+    if _is_inside_model() and os.getcwd() in sys.path:
+        sys.path.remove(os.getcwd())  # AllenNLP has just put it there.
     with lend("nltk.download", lambda *args, **kwargs: False):
         _import_tree(name, exclude)
 

@@ -51,7 +51,7 @@ def train_run(
     if recover and not (run.folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json, so there is nothing to recover.")
     check_sharding(config.params)
-    emptied = replacing(run.folder) if force else nullcontext()
+    emptied = replacing(run.folder, bool(flags.get("dry_run"))) if force else nullcontext()
     with run.locked(), emptied:
         _inherit_max_steps(config.params, run.read_json("config.json") if recover else None)
         if not recover:

@@ -16,17 +16,17 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[None]:
-    """Empties a locked folder. If the block fails before it saves weights, all comes back."""
+def replacing(folder: Path, is_dry_run: bool = False) -> Iterator[None]:
+    """Empties a locked folder. After a dry run, or a failure before any save, all comes back."""
     _settle(folder)  # A kill may have cut an earlier attempt short.
     _set_aside(folder)
     try:
         yield
-    except BaseException:
+        if not is_dry_run:
+            drop_replaced(folder)
+    finally:
         if _settle(folder):
             logger.info("The new run saved no weights, so %s holds the old one again.", folder)
-        raise
-    drop_replaced(folder)
 
 
 def drop_if_superseded(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """The quick start, in real processes: our models skip the slow imports, and others get them."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import nltk
 from allennlp.common.plugins import import_plugins
 
 import allennlp_t5heads_deferral as deferral
-from support.commands import run_python
+from support.commands import allennlp_command, run_python
 
 SCRIPT = Path(sys.executable).with_name("allennlp")
 SLOW = {"spacy", "torchvision", "nltk", "peft", "transformers.modeling_utils", "allennlp_models.rc"}
@@ -42,6 +43,23 @@ def test_a_name_from_another_plugin_brings_it_in_and_no_file_of_the_working_dire
     result = run_python(SCRIPT, *arguments, cwd=tmp_path, fresh=True)
     assert result.returncode == 0 and "perplexity" in result.stdout, result.stderr[-3000:]
     assert not (tmp_path / "mark").exists()
+
+
+def test_no_file_of_a_model_runs_when_its_folder_is_the_working_directory(
+    tiny_checkpoint, tmp_path
+):
+    model = shutil.copytree(tiny_checkpoint, tmp_path / "model")
+    for name in ("allennlp_server", "listed"):
+        (model / f"{name}.py").write_text("open('mark', 'w').close()")
+    # An unknown type has the quick start look for it in every plugin.
+    (tmp_path / "in.jsonl").write_text('{"source": "Hello"}\n')
+    arguments = ["predict", ".", "../in.jsonl", "-o", '{"dataset_reader.type": "unknown"}']
+    assert "unknown" in run_python(SCRIPT, *arguments, cwd=model, fresh=True).stderr
+
+    (model / ".allennlp_plugins").write_text("listed\n")
+    result = allennlp_command("t5heads", "inspect", model, cwd=model)
+    assert result.returncode == 1 and ".allennlp_plugins would run code" in result.stderr
+    assert not (model / "mark").exists()
 
 
 def test_a_stand_in_acts_as_the_real_thing_until_it_is_replaced(monkeypatch):

@@ -63,5 +63,5 @@ def test_a_folder_that_is_not_empty_needs_force(tmp_path, tiny_config, run_allen
     assert "only one" in run_allennlp(*command, "--recover", "--force").stderr
     assert names_in(run, "*") == ["link", "old"] and contents(run, "old/*")
 
-    assert run_allennlp(*command, "--force", "--dry-run").returncode == 0
+    assert run_allennlp(*command, "--force").returncode == 0
     assert not {"link", "old"} & set(names_in(run, "*")) and command[1].exists()

@@ -56,6 +56,13 @@ def test_a_mistake_at_any_stage_before_a_save_costs_nothing(run, train, keys, af
     assert contents(run) == before
 
 
+def test_a_dry_run_replaces_nothing(run, tiny_archive, run_allennlp):
+    before, config = contents(run), tiny_archive.with_name("config.json")
+    result = run_allennlp("train", config, "-s", run, "--force", "--dry-run")
+    assert result.returncode == 0 and "holds the old one again" in result.stderr
+    assert contents(run) == before
+
+
 def test_a_stop_keeps_what_others_wrote_and_does_not_offer_the_old_run(run, train):
     def stop(*arguments, **keys):
         (run / "why.md").write_text("mine")
