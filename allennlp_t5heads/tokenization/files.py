@@ -226,10 +226,10 @@ def _start_tokens(stages: Json) -> List[str]:
 
 def _added_tokens(folder: Path, listed: List[Json], settings: Json) -> Dict[str, Json]:
     """The added tokens in the order of their ids, from every place where a release lists them."""
-    numbered = [
-        {"id": index, "content": name, "normalized": True}
-        for name, index in _read_json(folder / "added_tokens.json").items()
-    ]
+    ids = _read_json(folder / "added_tokens.json")
+    if not all(type(index) is int for index in ids.values()):  # A link may lead to any other file.
+        raise _damaged(folder / "added_tokens.json", "a table of tokens and their ids")
+    numbered = [{"id": index, "content": name, "normalized": True} for name, index in ids.items()]
     recorded = [{**t, "id": int(i)} for i, t in settings.get("added_tokens_decoder", {}).items()]
     entries = sorted(numbered + listed + recorded, key=lambda entry: entry.get("id", -1))
     added = {entry["content"]: entry for entry in entries}

@@ -434,3 +434,16 @@ def test_a_linked_generation_config_must_be_one(run, tiny_checkpoint):
     file.unlink(missing_ok=True)
     file.symlink_to("../login.json")
     assert_refused(run("t5heads import {} new.tar.gz", "published"), "links to some other file")
+
+
+@pytest.mark.parametrize(
+    "name", ["added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"]
+)
+def test_nothing_behind_a_linked_tokenizer_file_is_packed(run, tiny_checkpoint, name):
+    file = copy_checkpoint(tiny_checkpoint, Path("published")) / name
+    Path("login.json").write_text('{"hunter1": "hunter2"}')
+    file.unlink(missing_ok=True)
+    file.symlink_to("../login.json")
+    result = run("t5heads export {} new", "published")
+    assert (name in result.stderr) == bool(result.returncode) == (name == "added_tokens.json")
+    assert not any(b"hunter" in each.read_bytes() for each in Path().glob("new/*"))
