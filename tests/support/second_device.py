@@ -18,7 +18,6 @@ import torch
 from allennlp.common.util import int_to_device
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 NAME = "simulated"
@@ -89,7 +88,7 @@ class SecondDevice(TorchDispatchMode):
         with self:  # In inference mode, operations such as `to` and `item` arrive whole.
             if (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        tensors = _tensors_in((args, kwargs))
         from_device = any(isinstance(tensor, DeviceTensor) for tensor in tensors)
         asked = args[0].device if name is aten.copy_ else kwargs.get("device")
         to_device = from_device if asked is None else asked.type == NAME
@@ -109,7 +108,7 @@ class SecondDevice(TorchDispatchMode):
         if _waits(operation, args, kwargs) or (name in COPIES and not to_device):
             self.reads[_calling_line()] += 1
 
-        plain_args, plain_kwargs = tree_map_only(DeviceTensor, lambda t: t.inner, (args, kwargs))
+        plain_args, plain_kwargs = _mapped(DeviceTensor, lambda t: t.inner, (args, kwargs))
         if "device" in kwargs:
             plain_kwargs["device"] = CPU
         if name in PRODUCTS:
@@ -120,15 +119,32 @@ class SecondDevice(TorchDispatchMode):
         result = operation(*plain_args, **plain_kwargs)
         if not to_device or result is None:
             return result
-        if any(getattr(leaf, "dtype", None) == torch.float64 for leaf in tree_leaves(result)):
+        if any(tensor.dtype == torch.float64 for tensor in _tensors_in(result)):
             raise TypeError(f"{operation} gives float64, which the second device lacks.")
         # A view of an ordinary tensor is an ordinary tensor, in inference mode too.
         inference = args[0].is_inference() if operation.is_view else None
         with contextlib.nullcontext() if inference is None else torch.inference_mode(inference):
-            result = tree_map_only(torch.Tensor, DeviceTensor, result)
+            result = _mapped(torch.Tensor, DeviceTensor, result)
         if any(tensor.is_sparse for tensor in tensors):
             return args[0] if operation._schema.is_mutable else result
         return return_and_correct_aliasing(operation, args, kwargs, result)
+
+
+def _mapped(kind, change, value):
+    """With each `kind` in it changed. torch's pytrees would take half of the simulation's time."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, (list, tuple)):
+        return type(value)([_mapped(kind, change, each) for each in value])
+    if isinstance(value, dict):
+        return {key: _mapped(kind, change, each) for key, each in value.items()}
+    return value
+
+
+def _tensors_in(value):
+    tensors = []
+    _mapped(torch.Tensor, tensors.append, value)
+    return tensors
 
 
 def _in_tf32(factor):
@@ -183,14 +199,14 @@ def _register_once():
 
 
 def _autocast(rule, operation, *args, **kwargs):
-    leaves = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DeviceTensor)]
+    leaves = [leaf for leaf in _tensors_in((args, kwargs)) if isinstance(leaf, DeviceTensor)]
     is_wide = rule.startswith("FP32") or (
         rule == "PROMOTE" and any(leaf.dtype == torch.float32 for leaf in leaves)
     )
     dtype = torch.float32 if is_wide else torch.get_autocast_dtype(NAME)
     key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
     with torch._C._ExcludeDispatchKeyGuard(key):
-        args, kwargs = tree_map_only(
+        args, kwargs = _mapped(
             DeviceTensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
         )
         return operation(*args, **kwargs)
