@@ -15,13 +15,12 @@ from allennlp.common.params import parse_overrides, with_overrides
 from allennlp.common.util import int_to_device
 from allennlp.data import DatasetReader, Vocabulary
 from allennlp.models import Model
-from allennlp.models.archival import Archive, get_weights_path
+from allennlp.models.archival import Archive
 
 from allennlp_t5heads.checkpoints import adapter, bundle, stored_config
 from allennlp_t5heads.checkpoints import source as sources
 from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG, BASE_KEY
 from allennlp_t5heads.checkpoints.archive import (
-    WEIGHTS_FILE,
     unpack_weights,
     unpacked,
     write_archive,
@@ -37,7 +36,6 @@ from allennlp_t5heads.tokenization.tokenizer import TextTokenizer
 
 logger = logging.getLogger(__name__)
 
-_RUN_WEIGHTS = (WEIGHTS_FILE, "best.th")
 _MOST_BASES = 16
 
 
@@ -115,7 +113,7 @@ def _readers(config: Params, folder: Optional[str]) -> Tuple[DatasetReader, Data
 def _trained_model(
     config: Params, run: Location, weights_file: Optional[str], device: Any
 ) -> Model:
-    weights = weights_file or get_weights_path(run.folder)
+    weights = weights_file or str(sources.trained_weights(run))
     model_class = Model.by_name(str(stored_config.as_block(config.params["model"]).get("type")))
     load: Any = getattr(model_class, "_load", Model._load)
     if "predicts_on" in inspect.signature(load).parameters:
@@ -136,7 +134,7 @@ def tokenizer_and_task(
     has_bundle = run and bundle.has_bundle(run.folder)
     with open_source(run.folder if run and has_bundle else model_name, False) as source:
         tokenizer, task = source.tokenizer, source.task
-    if run and (has_bundle or any(map(run.has, (bundle.BASE_TASK, *_RUN_WEIGHTS)))):
+    if run and (has_bundle or any(map(run.has, (bundle.BASE_TASK, *sources.RUN_WEIGHTS)))):
         return tokenizer, bundle.read_base_task(run)
     if run:
         bundle.write_base_task(run.folder, task)
@@ -264,6 +262,6 @@ def _allennlp_model(location: Location) -> Optional[Dict[str, Any]]:
     is_published = weights_filename(location) and Path(location.name).expanduser().is_dir()
     if isinstance(location, HubLocation) or "d_model" in config:
         return None
-    if is_published and not any(map(location.has, _RUN_WEIGHTS)):
+    if is_published and not any(map(location.has, sources.RUN_WEIGHTS)):
         return None
     return stored_config.as_block(config["model"]) if "model" in config else None

@@ -54,6 +54,7 @@ EXPORTED_MODEL_KEYS = (
     "rouge_stemming",
 )
 _NOT_PACKED = (BUNDLE_FOLDER, BASE_PREFIX, REPLACED)
+RUN_WEIGHTS = (WEIGHTS_FILE, "best.th")  # in an archive, and in a run folder
 
 # What the stock `t5` layers do, whatever the config of their base checkpoint says.
 _STOCK_SETTINGS = {
@@ -215,6 +216,18 @@ class AdapterSource(PublishedSource):
         return Weights(geometry, LazyWeights(merged), {}, added)
 
 
+def trained_weights(run: Location) -> Path:
+    for filename in filter(run.has, RUN_WEIGHTS):
+        return run.folder / filename
+    has_older = (run.folder / REPLACED).is_dir()
+    raise InputError(
+        f"{run.name} has no weights: neither {WEIGHTS_FILE} nor best.th, which a run writes when "
+        "its first epoch ends."
+        + f" The run that it is to replace is in {Path(run.name, REPLACED)}."
+        * has_older
+    )
+
+
 class TrainedSource(Source):
     """A run folder or an archive."""
 
@@ -229,13 +242,7 @@ class TrainedSource(Source):
     def read_weights(
         self, path: Optional[PathLike] = None, overridden: Collection[str] = ()
     ) -> Weights:
-        filename = next(filter(self.location.has, (WEIGHTS_FILE, "best.th")), None)
-        if path is None and filename is None:
-            raise InputError(
-                f"{self.name} has no weights: neither {WEIGHTS_FILE} nor best.th, which a run "
-                "writes when its first epoch ends."
-            )
-        file = Path(path or self.location.folder / str(filename))
+        file = Path(path or trained_weights(self.location))
         origin = self.name if file.name == WEIGHTS_FILE else str(file)
         tensors, others = split_state(read_weight_file(file), origin)
         return self._weights_from(tensors, dict(LazyWeights(others)), origin)
@@ -249,7 +256,7 @@ class TrainedSource(Source):
     def _files(self, weights: Optional[PathLike]) -> Dict[str, bytes]:
         """For a checkpoint that may be written again. To predict, weights may lie elsewhere."""
         folder, files = self.location.folder, {}
-        names = [Path(weights).name] if weights else [WEIGHTS_FILE, "best.th"]
+        names = [Path(weights).name] if weights else RUN_WEIGHTS
         self.location.refuse_links(*names)
         for pattern in ["vocabulary", *(self.config.get("include_in_archive") or [])]:
             if leads_out(pattern):

@@ -4,6 +4,7 @@ import logging
 import os
 import pkgutil
 import sys
+from glob import glob
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Callable, List, Optional, Set
@@ -22,12 +23,15 @@ from allennlp_t5heads.data.reader import T5HeadsReader
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.files import PathLike
 from allennlp_t5heads.patches.mechanism import lend, patch
+from allennlp_t5heads_hook import is_our_command
 
 
 def _is_inside_model() -> bool:
-    """AllenNLP trusts the working directory, but that of `generate .` may be a stranger's."""
+    """AllenNLP trusts the working directory, but a model's folder may be a stranger's."""
     is_named = any(os.path.isdir(word) and os.path.samefile(word, ".") for word in sys.argv[1:])
-    return is_named and any(map(os.path.isfile, ("config.json", "adapter_config.json")))
+    has_weights = any(map(glob, ("*.safetensors", "*_model*.bin", "*.th", "model.tar.gz")))
+    has_config = any(map(os.path.isfile, ("config.json", "adapter_config.json")))
+    return has_config and (is_named or has_weights)
 
 
 def _import_plugins_or_wait(stock: Callable) -> None:
@@ -37,7 +41,7 @@ def _import_plugins_or_wait(stock: Callable) -> None:
     lists_a_plugin = set(plugins.discover_plugins()) - {"allennlp_t5heads"}
     if lists_a_plugin and _is_inside_model() and os.path.isfile(plugins.LOCAL_PLUGINS_FILENAME):
         raise InputError(
-            f"This folder is the model, and its {plugins.LOCAL_PLUGINS_FILENAME} would run code. "
+            f"This folder holds a model, and its {plugins.LOCAL_PLUGINS_FILENAME} would run code. "
             "Work from another folder. If you trust the code, name it with --include-package."
         )
     if not deferral.has_deferred:
@@ -58,7 +62,7 @@ def _import_tree(name: str, exclude: Optional[Set[str]]) -> None:
 
 def _import_installed(stock: Callable, name: str, exclude: Optional[Set[str]] = None) -> None:
     """allennlp-models fetches NLTK data for NarrativeQA on import, with no time limit."""
-    if _is_inside_model() and os.getcwd() in sys.path:
+    if is_our_command() and _is_inside_model() and os.getcwd() in sys.path:
         sys.path.remove(os.getcwd())  # AllenNLP has just put it there.
     with lend("nltk.download", lambda *args, **kwargs: False):
         _import_tree(name, exclude)

@@ -1,4 +1,4 @@
-"""`--force`, which deletes an old run only once the new one has saved weights of its own."""
+"""`--force`, which deletes an old run only once the new one has a model of its own."""
 
 import logging
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Iterator
 from uuid import uuid4
+from zipfile import is_zipfile
 
 from allennlp_t5heads.checkpoints.bundle import REPLACED
 from allennlp_t5heads.training.run_folder import LOCK
@@ -27,10 +28,12 @@ def replacing(folder: Path, is_dry_run: bool = False) -> Iterator[None]:
     finally:
         if _settle(folder):
             logger.info("The new run saved no weights, so %s holds the old one again.", folder)
+        elif (folder / REPLACED).exists():
+            logger.info("The old run stays in %s until this one ends an epoch.", folder / REPLACED)
 
 
 def drop_if_superseded(folder: Path) -> None:
-    if any(folder.glob("*.th")):
+    if is_zipfile(folder / "best.th"):  # torch writes the zip file's index last.
         drop_replaced(folder)
 
 
@@ -57,12 +60,12 @@ def _set_aside(folder: Path) -> None:
 
 
 def _settle(folder: Path) -> bool:
-    """Leaves one run in the folder, and says whether the old one came back."""
+    """Says whether the old run came back. A new one that has begun to save may yet go on."""
     drop_if_superseded(folder)
-    is_kept = (folder / REPLACED).exists()
-    if is_kept:
+    comes_back = (folder / REPLACED).exists() and not any(folder.glob("*.th"))
+    if comes_back:
         _bring_back((folder / REPLACED).rename(_unfinished(folder)))
-    return is_kept
+    return comes_back
 
 
 def _unfinished(folder: Path) -> Path:

@@ -57,8 +57,9 @@ def test_no_file_of_a_model_runs_when_its_folder_is_the_working_directory(
     assert "unknown" in run_python(SCRIPT, *arguments, cwd=model, fresh=True).stderr
 
     (model / ".allennlp_plugins").write_text("listed\n")
-    result = allennlp_command("t5heads", "inspect", model, cwd=model)
-    assert result.returncode == 1 and ".allennlp_plugins would run code" in result.stderr
+    for name in (".", tiny_checkpoint):
+        result = allennlp_command("t5heads", "inspect", name, cwd=model)
+        assert result.returncode == 1 and ".allennlp_plugins would run code" in result.stderr
     assert not (model / "mark").exists()
 
 

@@ -1,7 +1,10 @@
-"""`train --force` keeps the old run until the new one has saved weights."""
+"""`train --force` keeps the old run until the new one has a model."""
 
 import json
+import resource
 import shutil
+import signal
+from itertools import count
 from pathlib import Path
 from unittest import mock
 
@@ -73,6 +76,44 @@ def test_a_stop_keeps_what_others_wrote_and_does_not_offer_the_old_run(run, trai
         result = train({})
     assert result.returncode == 130 and "To go on" not in result.stderr
     assert contents(run) == {**before, run / "why.md": b"mine"}
+
+
+@pytest.mark.parametrize("checkpointer", ["t5heads", "default"])
+def test_a_first_save_that_finds_no_room_costs_nothing(run, train, checkpointer):
+    before, limits = contents(run), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def forward(*arguments, **keys):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[run / "best.th"]) // 2, limits[1]))
+        return stock(*arguments, **keys)
+
+    stock = T5HeadsModel.forward
+    try:
+        with mock.patch.object(T5HeadsModel, "forward", forward):
+            result = train({"trainer.checkpointer": {"type": checkpointer}})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result.returncode == 1 and "The old run stays in" in result.stderr
+    assert sorted(contents(run / ".replaced").values()) == sorted(before.values())
+
+
+def test_a_stop_within_the_first_epoch_keeps_both_runs(run, train, run_allennlp):
+    def forward(*arguments, **keys):
+        if next(steps) == 1:
+            signal.raise_signal(signal.SIGINT)
+        return stock(*arguments, **keys)
+
+    before, stock, steps = contents(run), T5HeadsModel.forward, count()
+    keys = {"trainer.run_confidence_checks": False}
+    with mock.patch.object(T5HeadsModel, "forward", forward):
+        result = train(keys)
+    assert "The old run stays in" in result.stderr and "To go on" in result.stderr
+    assert sorted(contents(run / ".replaced").values()) == sorted(before.values())
+    for verb in (["generate", run, "-"], ["import", run, run.with_suffix(".tar.gz")]):
+        assert f"{run}/.replaced" in run_allennlp("t5heads", *verb).stderr
+
+    both = contents(run)
+    assert train({"train_data_path": "./typo"}).returncode == 1 and contents(run) == both
+    assert train(keys, "--recover").returncode == 0 and not [*run.glob(".*")]
 
 
 def test_a_file_that_cannot_move_leaves_the_run_as_it_was(run, train, monkeypatch):
