@@ -33,7 +33,9 @@ def test_predict_leaves_the_slow_libraries_alone(tiny_archive, tmp_path):
 def test_a_name_from_another_plugin_brings_it_in_and_no_file_of_the_working_directory(
     tiny_archive, pairs_file, tmp_path
 ):
-    for name in ("data", "lm", "checklist", "datasets", "conllu"):
+    for name in ("config.json", "best.th"):  # Elsewhere, allennlp_server.py would be a plugin.
+        shutil.copy(tiny_archive.with_name(name), tmp_path)
+    for name in ("data", "lm", "checklist", "datasets", "conllu", "allennlp_server"):
         (tmp_path / f"{name}.py").write_text("open('mark', 'w').close()")
     unused = {"type": "squad", "tokenizer": {"type": "whitespace"}}
     config = json.loads(tiny_archive.with_name("config.json").read_text())
@@ -45,17 +47,9 @@ def test_a_name_from_another_plugin_brings_it_in_and_no_file_of_the_working_dire
     assert not (tmp_path / "mark").exists()
 
 
-def test_no_file_of_a_model_runs_when_its_folder_is_the_working_directory(
-    tiny_checkpoint, tmp_path
-):
+def test_a_models_folder_may_list_no_plugin(tiny_checkpoint, tmp_path):
     model = shutil.copytree(tiny_checkpoint, tmp_path / "model")
-    for name in ("allennlp_server", "listed"):
-        (model / f"{name}.py").write_text("open('mark', 'w').close()")
-    # An unknown type has the quick start look for it in every plugin.
-    (tmp_path / "in.jsonl").write_text('{"source": "Hello"}\n')
-    arguments = ["predict", ".", "../in.jsonl", "-o", '{"dataset_reader.type": "unknown"}']
-    assert "unknown" in run_python(SCRIPT, *arguments, cwd=model, fresh=True).stderr
-
+    (model / "listed.py").write_text("open('mark', 'w').close()")
     (model / ".allennlp_plugins").write_text("listed\n")
     for name in (".", tiny_checkpoint):
         result = allennlp_command("t5heads", "inspect", name, cwd=model)
