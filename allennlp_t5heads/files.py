@@ -40,6 +40,7 @@ NO_ROOM = "the disk is full, or a quota or file size limit was reached. Free som
 # torch and safetensors raise errors of their own, with no errno.
 _NO_ROOM_TEXTS = re.compile(
     "No space left|File too large|quota exceeded|PytorchStreamWriter failed writing|unexpected pos "
+    "|basic_ios::clear: iostream error"
 )
 
 
