@@ -219,12 +219,10 @@ class AdapterSource(PublishedSource):
 def trained_weights(run: Location) -> Path:
     for filename in filter(run.has, RUN_WEIGHTS):
         return run.folder / filename
-    has_older = (run.folder / REPLACED).is_dir()
+    older = f" The run that it is to replace is in {Path(run.name, REPLACED)}."
     raise InputError(
         f"{run.name} has no weights: neither {WEIGHTS_FILE} nor best.th, which a run writes when "
-        "its first epoch ends."
-        + f" The run that it is to replace is in {Path(run.name, REPLACED)}."
-        * has_older
+        f"its first epoch ends.{older if (run.folder / REPLACED).is_dir() else ''}"
     )
 
 
