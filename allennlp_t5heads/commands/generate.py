@@ -50,13 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, option in OPTIONS.items():
         kind, meaning = option.metadata["kind"], option.metadata["help"]
         search.add_argument(
-            _flag(name),
+            options.as_flag(name),
             help=f"{meaning} (default = {option.default})" if option.default else meaning,
             **_FLAG_FORMS.get(kind.type, {"type": kind.type, "metavar": "N"}),
         )
     for name in TRANSFORMERS_NAMES.keys() - OPTIONS.keys():
-        refuse = partial(_refuse_for, _flag(TRANSFORMERS_NAMES[name]))
-        search.add_argument(_flag(name), type=refuse, help=argparse.SUPPRESS)
+        refuse = partial(_refuse_for, options.as_flag(TRANSFORMERS_NAMES[name]))
+        search.add_argument(options.as_flag(name), type=refuse, help=argparse.SUPPRESS)
     search.add_argument(
         "--target-prefix-file", metavar="FILE", help="target prefixes, one for each input line"
     )
@@ -65,10 +65,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="start from the checkpoint's generation_config.json",
     )
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _refuse_for(our_flag: str, value: str) -> NoReturn:
@@ -139,7 +135,7 @@ def _check_files(args: argparse.Namespace) -> None:
     for flag in answering.TABLE_FLAGS:
         if getattr(args, flag) is not None:
             raise InputError(
-                f"{_flag(flag)} is for a table, but {args.input} is read as one text "
+                f"{options.as_flag(flag)} is for a table, but {args.input} is read as one text "
                 "a line. A table's name ends in .csv, .tsv, .jsonl, .parquet or .xlsx."
             )
     for _ in read_lines(args.input, args.encoding) if args.input != "-" else ():

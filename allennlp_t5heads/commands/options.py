@@ -114,3 +114,7 @@ def load_predictor(args: argparse.Namespace) -> T5HeadsPredictor:
 def size(count: int) -> str:
     """A number of bytes, for people."""
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -15,6 +15,7 @@ from allennlp.models import Archive
 
 import allennlp_t5heads_deferral as deferral
 from allennlp_t5heads.checkpoints import archive_run, open_model, stored_config
+from allennlp_t5heads.checkpoints.adapter import ADAPTER_CONFIG
 from allennlp_t5heads.commands import error_exit, terminal
 from allennlp_t5heads.commands.ownership import import_waiting_plugins, is_our_model, is_stored
 from allennlp_t5heads.compat.devices import require_device
@@ -28,10 +29,10 @@ from allennlp_t5heads_hook import is_our_command
 
 def _is_inside_model() -> bool:
     """AllenNLP trusts the working directory, but a model's folder may be a stranger's."""
+    if not any(map(os.path.isfile, ("config.json", ADAPTER_CONFIG))):
+        return False
     is_named = any(os.path.isdir(word) and os.path.samefile(word, ".") for word in sys.argv[1:])
-    has_weights = any(map(glob, ("*.safetensors", "*_model*.bin", "*.th", "model.tar.gz")))
-    has_config = any(map(os.path.isfile, ("config.json", "adapter_config.json")))
-    return has_config and (is_named or has_weights)
+    return is_named or any(map(glob, ("*.safetensors", "*_model*.bin", "*.th", "model.tar.gz")))
 
 
 def _import_plugins_or_wait(stock: Callable) -> None:

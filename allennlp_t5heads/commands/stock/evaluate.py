@@ -17,6 +17,7 @@ from allennlp.models.archival import Archive
 from allennlp_t5heads.analysis.confusions import confusion_figure, confusions_by_part
 from allennlp_t5heads.checkpoints.stored_config import only_registered_parts
 from allennlp_t5heads.commands.analysis_options import PLOT_SUFFIXES
+from allennlp_t5heads.commands.options import as_flag
 from allennlp_t5heads.commands.stock.shared import files_read, open_model, output_file
 from allennlp_t5heads.errors import InputError
 from allennlp_t5heads.evaluation import limited_as_asked, progress, whole_loader
@@ -190,7 +191,7 @@ def _output_names(args: argparse.Namespace, inputs: List[Any]) -> Dict[str, List
         if suffix and args.auto_names in (kind, "ALL"):
             names = [Path(path).with_suffix(suffix) for path in inputs if isinstance(path, str)]
         if len(names) != len(inputs):
-            raise InputError(f"--{flag.replace('_', '-')} needs one name for each input file.")
+            raise InputError(f"{as_flag(flag)} needs one name for each input file.")
         outputs[flag] = names
     files = [n.resolve() for names in outputs.values() for n in names if not n.is_char_device()]
     if len(set(files)) < len(files):
